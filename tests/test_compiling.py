@@ -10,9 +10,12 @@ import pytest
 import diffperf as dp
 from diffperf.models.config.source import BUILT_IN
 from diffperf.sim.compiling import quick_jit
+from diffperf.sim.rowwise import RowFunction
 from diffperf.sim.stages import run_stage
+from tests.random_kernels import random_work
 
 COMPILED = "/jax/core/compile/backend_compile_duration"
+LONG_TO_TRACE = ("attention", "moe", "latent_attention", "scan")
 WINDOWS = {"sliding_window": 1024, "layer_types": ["sliding_attention", "full_attention"] * 16}
 
 
@@ -80,6 +83,24 @@ def test_other_sizes_shapes_and_hardware_compile_nothing(h100):
                 dp.simulate(hw, dp.Gemm(m, 777, 5, "fp8", cache="cold"))
         dp.simulate(h100, dp.Gemm(np.arange(1, 3001).reshape(3, -1), 512, 512))
     assert later == []
+
+
+@pytest.mark.parametrize("kind", ["gemm", "elementwise", *map(slow, LONG_TO_TRACE)])
+def test_a_built_in_kernel_and_its_gradient_run_in_numpy(h100, kind, monkeypatch):
+    work = jax.tree.map(lambda leaf: leaf[2], random_work(kind, h100, 3))
+    monkeypatch.setattr(RowFunction, "_one_by_one", lambda *_: pytest.fail("XLA ran it"))
+    assert gradient(h100, work).dram.bandwidth <= 0 < dp.simulate(h100, work).time
+
+
+def test_a_callers_jit_gets_only_the_code_of_its_workload(h100):
+    def time(bandwidth, work):
+        return dp.simulate(h100.replace({"dram.bandwidth": bandwidth}), work).time
+
+    work = dp.Elementwise(2**26, 2**26)
+    fixed = jax.jit(jax.value_and_grad(lambda bandwidth: time(bandwidth, work)))
+    general = jax.jit(jax.value_and_grad(time))
+    assert len(fixed.lower(2e12).as_text()) < 0.7 * len(general.lower(2e12, work).as_text())
+    np.testing.assert_allclose(fixed(2e12), jax.value_and_grad(time)(2e12, work), rtol=1e-4)
 
 
 def test_other_lists_of_ops_compile_nothing(h100):
@@ -246,4 +267,6 @@ def test_an_operation_that_one_kernel_cannot_hold_still_compiles():
 
 def test_a_stage_may_ignore_its_arguments():
     assert run_stage(lambda x, _: jnp.ones(()), np.arange(2.0)).tolist() == [1, 1]
+    # NumPy has no rule for a cosine, so XLA compiles this one.
+    assert run_stage(lambda x, _: jnp.cos(jnp.zeros(())), np.arange(2.0)).tolist() == [1, 1]
     assert jax.grad(lambda x: run_stage(lambda x, _: jnp.floor(x), x))(1.5) == 0

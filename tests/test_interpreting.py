@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from diffperf.sim.interpreting import interpreted
+from diffperf.sim.interpreting import interpreted, mostly_interpreted
 
 TABLE = np.arange(5, dtype=np.float32) ** 2
 
@@ -56,3 +56,14 @@ def test_numpy_agrees_with_xla(function, rows, shared):
 
 def test_another_operation_is_left_to_xla():
     assert interpreted(jax.make_jaxpr(jnp.sort)(TABLE)) is None
+
+
+def test_xla_can_run_only_the_operations_that_numpy_lacks():
+    def function(x, vector):
+        return lax.scan(lambda v, _: (jnp.sort(jnp.sin(v * x)) + vector, v @ v), vector, length=5)
+
+    x, vector = np.float32([0.3, -2, 5]), np.float32([3, 1, 2])
+    found = mostly_interpreted(jax.make_jaxpr(function)(x[0], vector))([x, vector[:, None]])
+    expected = jax.vmap(function, (0, None), -1)(x, vector)
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, 1e-4)

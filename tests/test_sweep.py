@@ -79,6 +79,21 @@ def test_rows_are_what_simulate_gives(whole, h100):
     assert rows["bottleneck"].tolist() == result.bottleneck.tolist()
 
 
+def assert_nearly_equal(rows, expected):
+    assert rows.schema == expected.schema
+    for name in expected.column_names:  # NumPy and XLA may round the last bits otherwise.
+        if expected[name].type == "float":
+            np.testing.assert_allclose(rows[name], expected[name], rtol=1e-5)
+        else:
+            assert rows[name].equals(expected[name])
+
+
+def test_a_compiled_sweep_gives_the_rows_of_a_small_one(study, whole, tmp_path, monkeypatch):
+    monkeypatch.setattr("diffperf.design.runner._FEW_ROWS", 0)
+    monkeypatch.delattr("diffperf.design.runner._interpreter")
+    assert_nearly_equal(load_study(study).sweep(tmp_path / "rows.parquet").read(), whole)
+
+
 @pytest.mark.slow
 def test_a_killed_sweep_resumes_to_the_same_rows(cli, study, whole, tmp_path):
     out = tmp_path / "rows.parquet"
@@ -109,13 +124,7 @@ def test_two_processes_resume_to_the_same_rows(study, whole, tmp_path):
         for process in processes:
             process.kill()
     assert [(answer["devices"], answer["resumed"]) for answer in answers] == [(4, 320)] * 2
-    rows = pq.read_table(out)
-    assert rows.schema == whole.schema
-    for name in whole.column_names:  # Other batch sizes may round the last bit otherwise.
-        if whole[name].type == "float":
-            np.testing.assert_allclose(rows[name], whole[name], rtol=1e-6)
-        else:
-            assert rows[name].equals(whole[name])
+    assert_nearly_equal(pq.read_table(out), whole)
 
 
 @pytest.mark.parametrize(

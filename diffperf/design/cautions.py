@@ -29,6 +29,8 @@ _OFF_THE_GPU = ("link.domain", "link.switch_reduction", "nic.bandwidth")
 
 def unrestrained(problem: Problem, judged_by: Collection[str]) -> list[str]:
     """A caution for the free parameters that none of these metrics would charge for."""
+    if problem.custom:  # The user's own function may charge for anything.
+        return []
     names = problem.paths
     priced = {*_IN_DOLLARS} if "cost" in judged_by else set()
     if "dram.stacks" not in names:
@@ -36,8 +38,6 @@ def unrestrained(problem: Problem, judged_by: Collection[str]) -> list[str]:
     if any(name in judged_by for name in _IN_WATTS):
         priced.add("power.tdp")
     free = [x for x in names if (x in UNPRICED or x not in DESIGN_PARAMETERS) and x not in priced]
-    if problem.custom:  # The user's own function may charge for anything.
-        return []
     reasons = {
         "costs no area or power in this study, so only the bounds restrain it": free,
         "is paid for mostly in switches and network adapters, which this study does not count": [

@@ -9,14 +9,14 @@ import numpy as np
 
 from diffperf.design.mix import Mix, Outcome
 from diffperf.hardware.model import Hardware
-from diffperf.sim.folding import specialised
+from diffperf.sim.folding import constants, specialised
 
 
 class FixedMix:
     """`build` makes the mix from whatever varies in it. One of these is a static argument."""
 
     def __init__(self, hardware: Hardware, build: Callable[[Any], Mix]):
-        self._hardware, self._build = jax.tree.map(_constant, hardware), build
+        self._hardware, self._build = constants(hardware), build
         self._known: dict[Any, Callable[..., Any]] = {}
 
     def run(self, changes: Mapping[str, Any], varied: Any, smooth: bool) -> tuple[Outcome, Any]:
@@ -31,11 +31,6 @@ class FixedMix:
     def _run(self, changes: dict[str, Any], varied: Any, smooth: bool) -> tuple[Outcome, Any]:
         mix = self._build(varied)
         return mix.run(self._hardware.replace(changes), smooth), mix.weights
-
-
-def _constant(leaf: Any) -> Any:
-    """NumPy's scalars, unlike its arrays, are not changed in place by the models' `+=`."""
-    return np.asarray(leaf)[()]
 
 
 def fixed_mix(hardware: Hardware, mix: Mix, varying: Sequence[bool] = ()) -> FixedMix:
@@ -53,7 +48,7 @@ def _fixed_mix(tree: Any, packed: tuple[Any, ...]) -> FixedMix:
     def filled(varied: Sequence[Any]) -> Any:
         given = iter(varied)
         leaves = (
-            _constant(np.frombuffer(*x[:2]).reshape(x[2])) if x else next(given) for x in packed
+            constants(np.frombuffer(*x[:2]).reshape(x[2])) if x else next(given) for x in packed
         )
         return tree.unflatten(leaves)
 

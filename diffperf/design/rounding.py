@@ -22,6 +22,9 @@ BATCH = 32
 """Designs that are simulated together."""
 
 _MOVES = (0.01, 0.5)  # The range of a move's size, as a share of the parameter's range.
+_EXTRA_MOVES = 0.7  # The parameters that move besides the first, on average.
+_MOVED_ODDS = 0.05  # How much less often a parameter that has just moved is the one to pay.
+_SPENDING = 0.8  # The chance that a trial spends the area that its move has freed.
 _BISECTIONS = 22
 _TIGHT = 0.95  # A design that uses this much of its area budget is limited by it.
 _MARGIN = 2e-6  # Keeps a design within its area however the sum is rounded.
@@ -91,6 +94,8 @@ def _rank(problem: Problem, goal: Goal, metrics: np.ndarray) -> np.ndarray:
 def _propose(
     problem: Problem, goal: Goal, parents: Array, key: Array, number: int, move: bool
 ) -> Array:
+    """A buildable trial near each parent. Without `move`, it is only rounded and rebalanced."""
+
     def trial(parent: Array, key: Array) -> Array:
         move_key, pay_key = jax.random.split(key)
         child = problem.round(jnp.where(move, _move(problem, parent, move_key), parent))
@@ -103,7 +108,7 @@ def _move(problem: Problem, values: Array, key: Array) -> Array:
     """One parameter, or sometimes more, moved by at least one grain."""
     count = len(values)
     lottery, extra, size, sign = jax.random.uniform(key, (4, count))
-    chosen = (lottery == lottery.max()) | (extra < 0.7 / count)
+    chosen = (lottery == lottery.max()) | (extra < _EXTRA_MOVES / count)
     low, high = problem.space.low, problem.space.high
     share = _MOVES[0] * (_MOVES[1] / _MOVES[0]) ** size
     upward = ((sign < 0.5) & (values < problem.highest)) | (values <= problem.lowest)
@@ -140,7 +145,8 @@ def _rebalance(problem: Problem, goal: Goal, parent: Array, child: Array, key: A
     payer_key, coin_key = jax.random.split(key)
     used, slope = jax.value_and_grad(usage)(parent, True)
     # Large blocks pay most often, since they change least in doing so.
-    odds = jnp.sqrt(jax.nn.relu(slope * parent)) * jnp.where(child == parent, 1, 0.05)
+    odds = jnp.sqrt(jax.nn.relu(slope * parent)) * jnp.where(child == parent, 1, _MOVED_ODDS)
     payers = jax.random.categorical(payer_key, jnp.log(odds), shape=(2,))
-    needed = (usage(child) > 1 - _MARGIN) | ((used > _TIGHT) & (jax.random.uniform(coin_key) < 0.8))
+    spends = (used > _TIGHT) & (jax.random.uniform(coin_key) < _SPENDING)
+    needed = (usage(child) > 1 - _MARGIN) | spends
     return jnp.where(needed & (odds.sum() > 0), jax.lax.scan(spend, child, payers)[0], child)

@@ -20,6 +20,7 @@ from diffperf.shown import Shown
 from diffperf.sim.compiling import quick_jit
 
 _SMALL = 0.02  # Of the baseline's figure: above this, a metric is on a log scale.
+_FARTHEST_START = 3  # In coordinates: 5% of a parameter's range from its bound.
 _REMEDY = "raise the limit or widen the bounds"
 _REMEDIES = {
     "memory": "allow more dram.stacks, or spread the model over more GPUs",
@@ -60,6 +61,8 @@ class Optimum(Shown):
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
+    """The arguments of `optimize` that steer the search."""
+
     restarts: int
     steps: int
     rounds: int
@@ -102,9 +105,9 @@ class Search:
         goal = self._goal(target, limits)
 
         random = np.random.default_rng(settings.seed)
-        starts = random.logistic(size=(settings.restarts, len(self._home))).clip(-3, 3)
-        starts[0] = np.clip(_encode(problem, self._home), -3, 3)
-        starts = starts.astype(goal.limits.dtype)
+        starts = random.logistic(size=(settings.restarts, len(self._home)))
+        starts[0] = _encode(problem, self._home)
+        starts = starts.clip(-_FARTHEST_START, _FARTHEST_START).astype(goal.limits.dtype)
         if settings.steps:
             ends = descend(problem, goal, starts, settings.steps, settings.smooth)
         else:  # The gradient is the slowest part to compile.

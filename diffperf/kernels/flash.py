@@ -36,7 +36,7 @@ _LEAST_STEP = 600
 """The cycles of a step besides its products: about one load's latency."""
 _LEAST_STEPS = 16
 """Of one split, among those that only a larger GPU than the library knows has room for."""
-_LONG_STEPS = 64
+LONG_STEPS = 64
 """Beside a tile of this many steps, the fixed cost of merging splits is small."""
 
 
@@ -92,9 +92,13 @@ class Call(NamedTuple):
 
 
 class Tiles(NamedTuple):
+    """A call's query tiles. Each goes through its keys in steps."""
+
     rows: Array
     keys: Array
+    """Of one step."""
     total: Array
+    """The number of tiles."""
     mean_steps: Array
     most_steps: Array
 
@@ -223,6 +227,7 @@ def split_interval(hw: Hardware, p: Call) -> Array:
 
 
 def split(hw: Hardware, p: Call, tiled: Tiles, smooth: bool) -> Split:
+    """Split each tile's keys among blocks, as far as that fills the SMs and pays for merging."""
     work, library, count = p.work, hw.library, hw.sm.count
     # Merging splits has a fixed cost. Whether a short call pays it is settled as on the GPU that
     # the library was tuned for, so that more SMs do not make the call slower.
@@ -245,7 +250,7 @@ def split(hw: Hardware, p: Call, tiled: Tiles, smooth: bool) -> Split:
         return smaller(chosen, planned)
 
     splits = to_fill(count / tiled.total)
-    merges = smaller(jnp.where(tiled.most_steps >= _LONG_STEPS, splits, to_fill(tuned)) - 1, 1)
+    merges = smaller(jnp.where(tiled.most_steps >= LONG_STEPS, splits, to_fill(tuned)) - 1, 1)
     # Past this many splits, merging one more takes longer than it saves.
     outputs = work.batch * work.q_len * work.heads * work.head_dim
     merge = outputs / _MERGE_RATE + split_interval(hw, p)

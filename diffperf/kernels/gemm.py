@@ -13,7 +13,7 @@ from diffperf.arrays import xp
 from diffperf.errors import InputError
 from diffperf.hardware.matmul import GemmStack
 from diffperf.hardware.model import Hardware
-from diffperf.kernels import scaled, tiling
+from diffperf.kernels import scaled, template, tiled_launch, tiling
 from diffperf.kernels.base import (
     CONDITIONS,
     TIMERS,
@@ -26,7 +26,8 @@ from diffperf.kernels.base import (
     weight_bytes,
 )
 from diffperf.kernels.elementwise import Stream, helpers
-from diffperf.kernels.tiling import Body, Grid, Product
+from diffperf.kernels.tiled_traffic import panel_miss
+from diffperf.kernels.tiling import Grid, Product
 from diffperf.sim import memory, relax, sm
 from diffperf.sim.loop import MAX_STAGES
 from diffperf.sim.relax import clip, larger, smaller
@@ -37,16 +38,6 @@ OPERAND_LAYOUTS = ("rc", "rr", "cr", "cc")
 
 TILE_COLUMNS = ("tile_m", "tile_n", "tile_k")
 _TYPICAL_TILE = 128
-_WARP_GROUP = 4
-"""Warps that issue one asynchronous MMA together, one for each of an SM's tensor cores."""
-_LINE_BYTES = 128
-_SYNC_SHARE = 0.63
-"""Of the tensor rate that mma.sync reaches where it is not native (Luo et al., 2501.12084)."""
-_ADDRESS_BYTES = 8
-_FRAGMENT_BYTES = 64
-"""Of each row's k in registers: one MMA's operands, and the next one's."""
-_TEMPLATE_REGISTERS = 24
-_TEMPLATE_STAGES = 4
 
 
 class Gemm(TypedKernel):
@@ -159,6 +150,12 @@ class Gemm(TypedKernel):
         """Whether any part of the mapping is stated."""
         return self.tile_m + self.tile_k + self.stages + self.warps > 0
 
+    @property
+    def along_k(self) -> tuple[Array, Array]:
+        """For each input, whether neighbours in memory are neighbours along k."""
+        rc, rr, _, cc = (self.layout_code == index for index in range(len(OPERAND_LAYOUTS)))
+        return rc | rr, rc | cc
+
     def demand(self) -> Demand:
         width = bytes_of(self.dtype_code)
         output = self.m * self.n * xp.maximum(width, WIDE_BYTES)
@@ -172,6 +169,7 @@ class Gemm(TypedKernel):
         casts = narrow & (self.quantize_input > 0)
         in_blocks = scaled.is_scaled(self.dtype_code)
         p, copies = _product(self, hw, width, casts)
+        # Serving stacks' quantised kernels take their tile by a rule, and not the fastest one.
         by_rule = (casts | in_blocks) & ~self.is_stated & ~p.widens
         stack = relax.select(
             in_blocks, scaled.stack(hw), relax.select(narrow, hw.narrow_gemm, hw.gemm)
@@ -184,12 +182,12 @@ class Gemm(TypedKernel):
         def run_tiling(chosen: tiling.Tiling) -> tuple[Any, ...]:
             grid = _grid(self, hw, stack, p, chosen, by_rule, smooth)
             body = tiling.library_body(hw, stack, p, grid, smooth)
-            body = relax.select(_is_template(self), _template(self, hw, p, grid, body), body)
+            body = relax.select(template.runs(self), template.body(self, hw, p, grid, body), body)
             body = relax.select(by_rule & in_blocks, scaled.body(hw, p, grid, body, smooth), body)
             tiled = relax.select(by_rule & in_blocks, scaled.product(hw, p, grid, smooth), p)
-            return tiling.run(hw, stack, tiled, grid, body, smooth)
+            return tiled_launch.run(hw, stack, tiled, grid, body, smooth)
 
-        cost, launch, mapping = tiling.choose(hw, stack, p, run_tiling, smooth)
+        cost, launch, mapping = tiled_launch.choose(hw, stack, p, run_tiling, smooth)
         rows = self.batch * self.m
         cast = Stream(
             read=rows * self.k * WIDE_BYTES,
@@ -249,21 +247,15 @@ def _product(work: Gemm, hw: Hardware, width: Array, casts: Array) -> tuple[Prod
     return product, jnp.where(rotates, copies, 1)
 
 
-def _along_k(work: Gemm) -> tuple[Array, Array]:
-    """For each input, whether neighbours in memory are neighbours along k."""
-    layout = work.layout_code
-    rc, rr, _, cc = (layout == index for index in range(len(OPERAND_LAYOUTS)))
-    return rc | rr, rc | cc
-
-
 def _unaligned(work: Gemm, hw: Hardware, width: Array) -> Array:
     """Rows that 16-byte copies cannot read fall back to kernels with narrower loads."""
-    first, second = _along_k(work)
+    first, second = work.along_k
     rows = [
         jnp.where(first, work.k, work.m) * width,
         jnp.where(second, work.k, work.n) * width,
         jnp.where(work.n > sm.VECTOR_BYTES, work.n * larger(width, WIDE_BYTES), 0),
     ]
+    # Each halving of the widest access that divides every row adds a share of the full cost.
     severity = sum(
         share * ((rows[0] % access != 0) | (rows[1] % access != 0) | (rows[2] % access != 0))
         for access, share in ((16, 0.5), (8, 0.25), (4, 0.25))
@@ -277,7 +269,7 @@ def _unpaired(hw: Hardware, p: Product, smooth: bool) -> Array:
     falls out of step with the others, which share its data."""
     pairs = relax.ceil(p.m / 256, smooth)
     empty = (p.m > 64) * relax.waste(p.m, jnp.where(p.m > 128, 256, 128), smooth) * pairs
-    drift = 1 / jnp.sqrt(jnp.sqrt(2 * pairs)) + tiling.panel_miss(hw, p)
+    drift = 1 / jnp.sqrt(jnp.sqrt(2 * pairs)) + panel_miss(hw, p)
     return 1 + hw.dense.pair_cost * smaller(2 * empty, 1) * drift
 
 
@@ -323,86 +315,3 @@ def _grid(
         smooth,
     )
     return relax.select(by_rule, _ruled_grid(hw, p, smooth), grid)
-
-
-def _is_template(work: Gemm) -> Array:
-    """Whether every warp both loads and multiplies. With one stage, no warp could load ahead."""
-    warps = jnp.round(work.warps).astype(jnp.int32)
-    return ((warps > 0) & (warps & (warps - 1) == 0)) | (work.stages == 1)
-
-
-def _requests(work: Gemm, p: Product, grid: Grid, threads: Array) -> tuple[Array, Array]:
-    """The bytes that a template loads in a step, and the cache lines that those touch."""
-    # Every thread loads a whole vector, so a small tile is loaded more than once.
-    fewest_rows = threads * sm.VECTOR_BYTES / grid.step_bytes
-    loaded = lines = jnp.zeros(())
-    for rows, along_k in zip((grid.tile_m, grid.tile_n), _along_k(work), strict=True):
-        operand = larger(rows, fewest_rows) * grid.step_bytes
-        loaded += operand
-        lines += operand / smaller(jnp.where(along_k, grid.step_bytes, rows * p.size), _LINE_BYTES)
-    return loaded, lines
-
-
-def _template_registers(
-    hw: Hardware, grid: Grid, threads: Array, loaded: Array, fragment_rows: Array
-) -> Array:
-    """Of one thread, besides accumulators: addresses, and operands as far as there is room."""
-    addresses = loaded * (_ADDRESS_BYTES / sm.VECTOR_BYTES)
-    operands = fragment_rows * smaller(grid.step_bytes, _FRAGMENT_BYTES)
-    room = sm.MOST_REGISTERS - tiling.accumulator_registers(hw, grid, threads) - _TEMPLATE_REGISTERS
-    wanted = (addresses + operands) / (threads * sm.REGISTER_BYTES)
-    return _TEMPLATE_REGISTERS + larger(smaller(wanted, room), 0)
-
-
-def _template(work: Gemm, hw: Hardware, p: Product, grid: Grid, library: Body) -> Body:
-    """Triton's matmul template: a block for each tile, and copies that the warps issue."""
-    chip, costs, tile = hw.sm, hw.template, grid.tile_m * grid.tile_n
-    warps = library.threads / sm.WARP
-    async_mma = chip.async_mma * ((grid.tile_m >= tiling.MMA_ROWS) & (warps >= _WARP_GROUP))
-    stages = jnp.where(p.stages > 0, p.stages, smaller(library.stages, _TEMPLATE_STAGES))
-    # The stage that is being multiplied is refilled only after a barrier, one step later.
-    in_flight = larger(stages - 1, 1)
-
-    # Synchronous warps each load their own part of both operands into registers.
-    apart = 2 * jnp.sqrt(tile * warps)
-    # Triton 3.0 divides only the rows among warp groups, so spare groups repeat the others' work.
-    repeats = larger(async_mma * warps / _WARP_GROUP * tiling.MMA_ROWS / grid.tile_m, 1)
-    together = repeats * (grid.tile_m + tile / tiling.MMA_ROWS)
-    fragments = (1 - async_mma) * apart * grid.step_bytes / (sm.WARP * sm.VECTOR_BYTES)
-    # A block with fewer warps than the SM has tensor cores leaves the rest to other blocks.
-    product = 2 * tile * grid.step_bytes / p.size / sm.precision(hw, p.dtype_code).rate
-    loaded, lines = _requests(work, p, grid, library.threads)
-    # With one stage, loads pass through registers, unless the kernel is one for wgmma and TMA.
-    by_registers = (stages == 1) * (1 - async_mma)
-    return Body(
-        threads=library.threads,
-        stages=relax.mix(async_mma, stages, in_flight),
-        in_flight=in_flight,
-        tma=0.0,
-        async_mma=async_mma,
-        paired=0.0,
-        multicast=1.0,
-        most_resident=chip.max_blocks,
-        efficiency=library.efficiency
-        * relax.mix(chip.async_mma - async_mma, _SYNC_SHARE, 1 / repeats),
-        operand_rows=relax.mix(async_mma, together, apart),
-        step_instructions=warps * costs.warp_instructions + fragments,
-        load_delay=costs.load_delay,
-        fills=0.0,
-        step_delay=product * larger(_WARP_GROUP / warps - 1, 0),
-        step_floor=tiling.operand_latency(hw, grid.step_bytes, async_mma),
-        load_traffic=lines * _LINE_BYTES + 2 * loaded * by_registers,  # L1 takes a cycle a line.
-        registers=_template_registers(hw, grid, library.threads, loaded, (1 - async_mma) * apart),
-        request_waste=loaded / ((grid.tile_m + grid.tile_n) * grid.step_bytes),
-        raster=larger(work.raster, 1),
-        drift=costs.drift,
-        setup=library.setup,
-        # The warps issue a whole ring of loads before they multiply, even past the end of k.
-        tile_cost=costs.ring_exposed
-        * stages
-        * loaded
-        / sm.port_rate(hw)
-        * smaller(grid.steps - 1, 1),
-        exposed_rate=costs.store_rate,
-        store_rate=costs.store_rate,
-    )

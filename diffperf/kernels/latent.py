@@ -11,7 +11,7 @@ from diffperf.arrays import xp
 from diffperf.dtypes import DTYPES
 from diffperf.hardware.model import Hardware
 from diffperf.kernels import flash
-from diffperf.kernels.attention import BACKWARD_MMAS, Attention, merging, run_call
+from diffperf.kernels.attention import Attention
 from diffperf.kernels.base import (
     CONDITIONS,
     WIDE_BYTES,
@@ -23,6 +23,7 @@ from diffperf.kernels.base import (
 )
 from diffperf.kernels.elementwise import Stream
 from diffperf.kernels.flash import Call, Split, Tiles
+from diffperf.kernels.flash_launch import BACKWARD_MMAS, merging, run_call
 from diffperf.sim import memory, relax, sm
 from diffperf.sim.relax import clip, larger, smaller
 from diffperf.workload import Names, dtype_code, flag, names, size
@@ -30,7 +31,6 @@ from diffperf.workload import Names, dtype_code, flag, names, size
 _TILE = 64
 """The rows and the keys of one of FlashMLA's steps."""
 _LEAST_ROWS = 16
-_LONG_STEPS = 64
 
 
 class _Form(NamedTuple):
@@ -214,7 +214,9 @@ def _shared_out(hw: Hardware, tiles: Tiles) -> Split:
     """FlashMLA gives each SM an equal run of all the steps, and splits a tile where a run ends."""
     tuned, own = hw.library.tuned_sms / tiles.total, hw.sm.count / tiles.total
     # More SMs than the library knows are used only where merging costs little beside the steps.
-    splits = clip(larger(tuned, smaller(own, tiles.most_steps / _LONG_STEPS)), 1, tiles.most_steps)
+    splits = clip(
+        larger(tuned, smaller(own, tiles.most_steps / flash.LONG_STEPS)), 1, tiles.most_steps
+    )
     busiest, merges = larger(splits / own, 1), smaller(splits - 1, 1)
     steps = larger(tiles.mean_steps / splits, 1)
     return Split(splits, merges, jnp.zeros(()), tiles.total * splits, busiest, steps)

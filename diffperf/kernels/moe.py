@@ -7,14 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.scipy.special import ndtri
 from jax.typing import ArrayLike
 
 from diffperf.arrays import xp
 from diffperf.dtypes import DTYPES
-from diffperf.hardware.matmul import Routing
 from diffperf.hardware.model import Hardware
-from diffperf.kernels import tiling
+from diffperf.kernels import tiled_launch, tiling
 from diffperf.kernels.base import (
     CONDITIONS,
     WIDE_BYTES,
@@ -25,10 +23,11 @@ from diffperf.kernels.base import (
     weight_bytes,
 )
 from diffperf.kernels.elementwise import Stream, helpers
+from diffperf.kernels.expert_load import busiest_rank
 from diffperf.kernels.scaled import is_scaled
 from diffperf.sim import memory, relax, sm
 from diffperf.sim.engine import Cost
-from diffperf.sim.relax import clip, larger, smaller
+from diffperf.sim.relax import larger, smaller
 from diffperf.workload import Names, dtype_code, flag, require, size, traced, weights_code
 
 RANDOM = -1.0
@@ -37,15 +36,10 @@ RANDOM = -1.0
 _INDEX_BYTES = 4
 _ROUTED_TOKENS = 2
 """The tokens whose experts one block picks and sorts."""
-_QUANTILES = 16
 _WIDENING_TILE = 64
 """The most rows of one of Marlin's tiles."""
 _ROUTINGS_PER_GRAPH = 5.0
 """A benchmark of uneven loads draws this many routings, and of balanced loads one."""
-_SPARSE_RANGE = 200.0
-"""Most over least popular expert, when there are fewer routed tokens than experts."""
-_HOTTEST_SHARE = 0.8
-"""Otherwise that ratio is this share of the tokens. Both follow aiconfigurator's collector."""
 
 
 class Moe(TypedKernel):
@@ -159,15 +153,21 @@ class _Load(NamedTuple):
 
     rows: Array
     active: Array
+    """The experts that get any of them."""
     uneven: Array
+    """From 0 for equal loads to 1 for a power law."""
     each: Array
     """The rows of one active expert, with those that its tiles are padded by."""
     width: Array
+    """Of an expert's hidden layer on this rank."""
     up_width: Array
+    """Of its first product's output, with the gate."""
     element: Array
+    """The bytes of one input element."""
     stored: Array
-    """The bytes of one input element, and of one weight."""
+    """The bytes of one weight."""
     miss: Array
+    """The share of the activations that is not in L2."""
     weight_miss: Array
 
     @property
@@ -178,7 +178,7 @@ class _Load(NamedTuple):
 def _load(work: Moe, hw: Hardware, smooth: bool) -> _Load:
     routing, element = hw.routing, sm.element_bytes(work.dtype_code)
     stored = weight_bytes(work.weights_dtype_code, work.dtype_code)
-    rows, active, uneven = _expert_load(work, routing, smooth)
+    rows, active, uneven = busiest_rank(work, routing, smooth)
     width = work.intermediate / work.tp
     up_width = width * (1 + work.gated)
     weights = active * work.hidden * (up_width + width) * stored
@@ -231,9 +231,9 @@ def _products(work: Moe, hw: Hardware, load: _Load, smooth: bool) -> tuple[Any, 
         def run_tiling(chosen: tiling.Tiling) -> tuple[Any, ...]:
             grid = tiling.library_grid(hw, stack, p, chosen, smooth)
             body = tiling.library_body(hw, stack, p, grid, smooth)
-            return tiling.run(hw, stack, p, grid, body, smooth)
+            return tiled_launch.run(hw, stack, p, grid, body, smooth)
 
-        return tiling.choose(hw, stack, p, run_tiling, smooth)
+        return tiled_launch.choose(hw, stack, p, run_tiling, smooth)
 
     # Both input gradients count as one product, with all their outputs and their mean k.
     hidden, backward = work.hidden, work.backward > 0
@@ -291,6 +291,7 @@ def _helpers(work: Moe, hw: Hardware, load: _Load) -> list[Stream]:
 
 
 def skew_leaf(value: ArrayLike | None) -> Any:
+    """A checked `skew` as a float array, in which None is `RANDOM`."""
     given = RANDOM if value is None else value
     if traced(given):
         return size("skew", given)
@@ -309,49 +310,3 @@ def _in_turn(costs: Cost) -> Cost:
     )
     rest = jnp.sum(pace.cycles()) - pooled.cycles()
     return total._replace(pace=pooled._replace(serial=pooled.serial + rest))
-
-
-def _largest_at_random(work: Moe) -> Array:
-    """The most rows of any rank: Blom's mean of a normal maximum, with a Poisson count's skew."""
-    mean, ranks = work.tokens * work.top_k / work.ep, larger(work.ep, 1)
-    deviations = ndtri((ranks - 0.375) / (ranks + 0.25))
-    spread = jnp.sqrt(mean * (1 - work.top_k / work.experts) + 1e-9)
-    return mean + deviations * spread + larger(deviations**2 - 1, 0) / 6
-
-
-def _expert_load(work: Moe, routing: Routing, smooth: bool) -> tuple[Array, Array, Array]:
-    """The busiest rank's routed rows, its experts that get any, and how uneven they are (0-1)."""
-    routed, local = work.tokens * work.top_k, relax.ceil(work.experts / work.ep, smooth)
-    span = jnp.where(routed > work.experts, larger(_HOTTEST_SHARE * work.tokens, 1), _SPARSE_RANGE)
-    exponent = jnp.where(jnp.abs(1 - work.skew) < 1e-3, 1e-3, 1 - work.skew)
-    uneven, random = clip(work.skew, 0, 1), work.skew < 0
-
-    def popularity(quantile: Array) -> Array:
-        return jnp.exp(
-            uneven * jnp.log1p(quantile * jnp.expm1(exponent * jnp.log(span))) / exponent
-        )
-
-    weight = popularity((jnp.arange(_QUANTILES) + 0.5) / _QUANTILES)
-    scale = routed / work.experts / weight.mean()
-    load = smaller(weight * scale, work.tokens)
-    chance = smaller(load, 1)
-    variance = jnp.var(load) + uneven * jnp.mean(chance * (1 - chance))
-
-    # The largest of `ep` sums of `local` draws lies about sqrt(2 ln ep) deviations above the mean.
-    reach = 2 * jnp.log(work.ep) * (1 - 1 / work.ep)
-    excess = routing.imbalance * jnp.sqrt(variance * local * reach + 1e-9)
-    # Skewed draws put the largest sum further out (the Cornish-Fisher correction).
-    third = jnp.mean((load - load.mean()) ** 3)
-    excess += routing.tail * (2 * jnp.log(work.ep) - 1 + 1 / work.ep) * third / (variance + 1e-9)
-    # With few experts on a rank, that overshoots what the hottest of all can bring.
-    hottest = smaller(popularity(work.experts / (work.experts + 1)) * scale, work.tokens)
-    others = routing.imbalance**2 * variance * (local - 1) * reach
-    bound = jnp.sqrt((hottest - routed / work.experts) ** 2 + others + 1e-9)
-    mean = routed / work.ep
-    skewed = mean + smaller(excess, bound) + 0.5 * (1 - 1 / work.ep)
-    rows = relax.mix(uneven, skewed, relax.ceil(mean, smooth))
-    rows = jnp.where(random, _largest_at_random(work), rows)
-    rows = clip(rows, 1, larger(work.tokens * smaller(work.top_k, local), 1))
-    used = relax.mix(uneven, jnp.mean(smaller(load * rows / (mean * routing.sparsity), 1)), 1.0)
-    missed = larger(1 - rows / (local * work.tokens), 1e-9) ** work.tokens
-    return rows, clip(local * jnp.where(random, 1 - missed, used), 1, rows), uneven

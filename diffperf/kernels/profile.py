@@ -195,15 +195,12 @@ class Profile(Kernel):
     def demand(self) -> Demand:
         """Of whichever of its fp32, fp64 and tensor work would take an H100 longest."""
         flops, code, longest = self.fp32_flops, DTYPES.index("fp32"), self.fp32_flops
-        for dtype, other, cost in (
-            ("fp64", self.fp64_flops, 2),
-            ("fp16", self.tensor_flops, 1 / 16),
-        ):
+        # Each has the time of one of its FLOPs, over that of one in fp32.
+        others = ("fp64", self.fp64_flops, 2), ("fp16", self.tensor_flops, 1 / 16)
+        for dtype, other, cost in others:
             longer = other * cost > longest
-            flops, code = (
-                xp.where(longer, other, flops),
-                xp.where(longer, DTYPES.index(dtype), code),
-            )
+            flops = xp.where(longer, other, flops)
+            code = xp.where(longer, DTYPES.index(dtype), code)
             longest = xp.maximum(longest, other * cost)
         return Demand(flops, self.dram_bytes, code + 0 * self.scale)
 

@@ -1,25 +1,19 @@
-"""A tiled matrix product: the tilings that a library chooses from, and the slots of each.
+"""A tiled matrix product: the tilings that a library chooses from, and the kernel of each.
 
 In a library's kernels the weights lie along the MMA's rows, in multiples of 64, and the tokens
 along its columns, in multiples of 8, as in cuBLAS. That is what makes skinny products cheap.
 """
 
-import dataclasses
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from diffperf.hardware.matmul import GemmStack
 from diffperf.hardware.model import Hardware
-from diffperf.kernels.base import ACCUMULATOR_BYTES, WIDE_BYTES
-from diffperf.sim import engine, memory, relax, sm
-from diffperf.sim.launch import Launch, Slot, Streaming, Traffic
+from diffperf.kernels.base import ACCUMULATOR_BYTES
+from diffperf.sim import memory, relax, sm
 from diffperf.sim.relax import clip, larger, smaller
-from diffperf.sim.slots import is_one, is_zero
 
 STEP_BYTES = 128
 """One step covers this much of each row's k: the width of the shared-memory swizzle."""
@@ -28,7 +22,6 @@ WORKING_REGISTERS = 40
 
 MMA_ROWS = 64
 _MMA_COLUMNS = 8
-"""The kernels that widen weights are made for few tokens, and come in every height."""
 _WIDEST_ASYNC_MMA = 256
 _SLICE_BYTES = 32
 """Of k in one MMA instruction."""
@@ -36,16 +29,12 @@ _SYNC_MMA_LATENCY = 25
 """The cycles of one mma.sync (Luo et al., arXiv 2402.13499)."""
 _MULTICAST = 2
 """Libraries multicast among two SMs, or two pairs of them; larger clusters strand SMs."""
-_PAIRED_LOADS = 0.75
+PAIRED_LOADS = 0.75
 """Paired SMs each load half of one operand."""
 _MERGE_SLACK = 1.5
 """A step takes longer than its floor, and the time is flat around the best number of splits."""
-_LEAST_APART = 4
-"""Steps by which the loads of blocks that start together differ: about one ring of stages."""
 _TALLEST_RASTER = 16
 """Tiles. In a taller one, the blocks that share a panel of inputs would start too far apart."""
-_UNFIT = 1e6
-"""How many times slower a tiling that does not fit is ranked."""
 
 
 class Tiling(NamedTuple):
@@ -62,7 +51,7 @@ _UNSPLIT = [
     (96, 192), (160, 192), (192, 192), (96, 256), (128, 256), (160, 256),
 ]  # fmt: skip
 _SPLIT = [(64, 64), (128, 64), (128, 128), (256, 128)]
-_TILINGS = [(*tile, 0) for tile in _UNSPLIT] + [(*tile, 1) for tile in _SPLIT]
+TILINGS = [(*tile, 0) for tile in _UNSPLIT] + [(*tile, 1) for tile in _SPLIT]
 
 
 class Product(NamedTuple):
@@ -78,6 +67,7 @@ class Product(NamedTuple):
     activation_miss: Array
     weight_miss: Array
     output_miss: Array
+    """For each of the three matrices, the share of it that is not in L2."""
     forced_splits: Any
     """0 lets the tiling decide."""
     sustained: Array
@@ -130,16 +120,25 @@ class Body(NamedTuple):
     """Whether a warp of its own issues the loads, and keeps them going between tiles."""
     async_mma: Any
     paired: Any
+    """Whether two SMs share each MMA."""
     multicast: Any
+    """The SMs that share each load from L2."""
     most_resident: Any
+    """The most blocks that one SM holds."""
     efficiency: Any
+    """The share of the tensor cores' rate that its MMAs reach."""
     operand_rows: Any
     """The rows of `step_bytes` that one step's MMAs read from shared memory."""
     step_instructions: Any
+    """Warp instructions in a step, besides its MMAs."""
     load_delay: Any
+    """Cycles that a load takes beyond memory's latency."""
     fills: Any
+    """Whether loads fill the empty part of an edge tile with zeros."""
     step_delay: Any
+    """Cycles after a step's MMAs in which the tensor cores are free for other blocks."""
     step_floor: Any
+    """The fewest cycles that a step takes."""
     load_traffic: Any
     """The bytes of shared memory's bandwidth that one step's loads take."""
     registers: Any
@@ -149,10 +148,15 @@ class Body(NamedTuple):
     raster: Any
     """The tiles along m that blocks take in turn, before they move along n."""
     drift: Any
+    """How far apart the blocks that share a panel run, over the gap between their starts."""
     setup: Any
+    """Seconds before its first block, beyond the gap between any two kernels."""
     tile_cost: Any
+    """Cycles between the last MMA of a tile and its epilogue."""
     exposed_rate: Any
+    """Bytes a cycle at which the epilogue converts the outputs, while the next tile waits."""
     store_rate: Any
+    """Bytes a cycle at which it stores them."""
     tuned_sms: Any = 0
     """The SMs that its tile was cut to fill, if not this GPU's. It is then as full on any GPU."""
     edge_bytes: Any = 0
@@ -187,6 +191,7 @@ def grid_of(
 def library_grid(hw: Hardware, stack: GemmStack, p: Product, tiling: Tiling, smooth: bool) -> Grid:
     """A library has each tile in several heights, and takes one that divides m nearly evenly."""
     tiles_m = relax.ceil(p.m * (1 / tiling.tokens), smooth)
+    # The kernels that widen weights are made for few tokens, and come in every height.
     granule = jnp.where(p.widens, _MMA_COLUMNS, hw.library.token_granule)
     even = granule * relax.ceil(p.m / (tiles_m * granule), smooth)
     tile_m = relax.mix(stack.coarseness, larger(tiling.tokens, even), even)
@@ -210,7 +215,7 @@ def cut_to_fit(hw: Hardware, p: Product, grid: Grid, smooth: bool) -> Grid:
         (1 - tmem) / larger(registers, 4096), tmem / larger(chip.tensor_memory, 1)
     )
     room = chip.shared_capacity - sm.RESERVED_SHARED
-    staged = 2 * _stage_bytes(p, grid, chip.paired_mma) / room
+    staged = 2 * stage_bytes(p, grid, chip.paired_mma) / room
     cuts = relax.pieces(larger(jnp.sqrt(held), staged), smooth)
     return grid._replace(
         tile_m=grid.tile_m / cuts,
@@ -240,15 +245,15 @@ def accumulator_registers(hw: Hardware, grid: Grid, threads: Any) -> Array:
     return grid.tile_m * grid.tile_n * (1 - sm.has_tensor_memory(hw)) / threads
 
 
-def _stage_bytes(p: Product, grid: Grid, paired: Any) -> Array:
+def stage_bytes(p: Product, grid: Grid, paired: Any) -> Array:
     rows = grid.tile_m + grid.tile_n * p.stored
-    return rows * (grid.step_bytes * relax.mix(paired, _PAIRED_LOADS, 1.0))
+    return rows * (grid.step_bytes * relax.mix(paired, PAIRED_LOADS, 1.0))
 
 
 def library_body(hw: Hardware, stack: GemmStack, p: Product, grid: Grid, smooth: bool) -> Body:
     """A library's kernel uses every feature of the SM, and as many stages as fit."""
     chip = hw.sm
-    room = (chip.shared_capacity - sm.RESERVED_SHARED) / _stage_bytes(p, grid, chip.paired_mma)
+    room = (chip.shared_capacity - sm.RESERVED_SHARED) / stage_bytes(p, grid, chip.paired_mma)
     stages = jnp.where(p.stages > 0, p.stages, clip(relax.floor(room, smooth), 1, chip.max_stages))
     usual = _usual_threads(hw, grid)
     return Body(
@@ -279,189 +284,3 @@ def library_body(hw: Hardware, stack: GemmStack, p: Product, grid: Grid, smooth:
         exposed_rate=stack.exposed_rate,
         store_rate=stack.store_rate,
     )
-
-
-def panel_miss(hw: Hardware, p: Product) -> Array:
-    """The share of the smaller operand that L2 has lost when the next blocks want it."""
-    return memory.miss_rate(hw, smaller(p.m, p.n) * p.k * p.size * memory.partitions(hw))
-
-
-def _reread(hw: Hardware, p: Product, grid: Grid, body: Body, at_once: Any, again: Array) -> Array:
-    """Of the bytes that blocks read `again` from L2, those that it has lost.
-
-    The blocks that run at once cover a patch of tiles. Blocks start one after another, so those
-    that share a panel read it some time apart, and L2 must keep what is read in between.
-    """
-    inputs, weights = p.input_bytes, p.weight_bytes
-    patch_m = larger(body.raster, at_once / grid.tiles_n)
-    patch_n = at_once / patch_m
-    in_later_waves = inputs * larger(grid.tiles_n / patch_n - 1, 0)
-    in_later_waves += weights * larger(grid.tiles_m / patch_m - 1, 0)
-    in_later_waves *= larger(1 - at_once / grid.blocks, 0)
-
-    rows = smaller(patch_m * grid.tile_m, p.m) + smaller(patch_n * grid.tile_n, p.n)
-    step = rows * (grid.step_bytes * memory.partitions(hw))
-    panels, ring = step * grid.steps, step * smaller(grid.steps, _LEAST_APART)
-    close = memory.miss_rate(hw, ring + panels * (body.drift * body.raster / at_once))
-    lost, at_a_time = in_later_waves * panel_miss(hw, p), larger(again - in_later_waves, 0) * close
-    # The more blocks of a narrow product read one panel of weights, the sooner the next one does.
-    of_weights = weights * (grid.tiles_m - 1)
-    of_weights /= larger(of_weights + inputs * (grid.tiles_n - 1), 1)
-    in_step = lost + at_a_time * (1 - of_weights * (1 - body.raster / patch_m))
-    if is_one(body.most_resident):
-        return in_step
-    # Blocks that start whenever there is room make several passes over a narrow product's weights.
-    passes = larger(grid.tiles_m / body.raster, 1) - larger(grid.tiles_m / patch_m, 1)
-    apart = memory.miss_rate(hw, ring + panels * (body.drift * body.raster / patch_m))
-    scattered = lost + at_a_time + weights * passes * larger(apart - close, 0)
-    return jnp.where(body.most_resident > 1, scattered, in_step)
-
-
-def _traffic(hw: Hardware, p: Product, grid: Grid, body: Body, at_once: Any) -> Traffic:
-    tiles_m, tiles_n = grid.tiles_m, grid.tiles_n
-    inputs, weights = p.input_bytes, p.weight_bytes
-    outputs = p.batch * p.m * p.n
-    per_cluster = 1 / body.multicast
-    from_l2 = smaller(
-        inputs * larger(tiles_n * per_cluster, 1) + weights * tiles_m,
-        inputs * tiles_n + weights * larger(tiles_m * per_cluster, 1),
-    )
-    again = _reread(hw, p, grid, body, at_once, from_l2 - inputs - weights)
-    written = outputs * larger(p.size, WIDE_BYTES)
-    partials = smaller(grid.splits - 1, 1) * grid.splits * (outputs * ACCUMULATOR_BYTES)
-    return Traffic(
-        l2_read=relax.mix(hw.tiles.merged, inputs + weights, from_l2 * body.request_waste)
-        + partials,
-        l2_written=written + partials,
-        distinct=inputs + weights,
-        dram_read=inputs * p.activation_miss + weights * p.weight_miss + again,
-        dram_written=written * p.output_miss,
-    )
-
-
-def launch_of(
-    hw: Hardware, stack: GemmStack, p: Product, grid: Grid, body: Body, smooth: bool
-) -> Launch:
-    """A ring of stages feeds the MMAs, and an epilogue writes the tile out."""
-    chip, tmem = hw.sm, sm.has_tensor_memory(hw)
-    tile, per_block = grid.tile_m * grid.tile_n, 1 / grid.blocks
-    loaded = p.input_bytes * grid.tiles_n + p.weight_bytes * grid.tiles_m
-    loaded *= relax.mix(body.paired, _PAIRED_LOADS, 1.0) * per_block / grid.steps
-    loaded += (
-        hw.tiles.empty_load * larger(_stage_bytes(p, grid, body.paired) - loaded, 0) * body.fills
-    )
-    loaded += body.edge_bytes
-    written = p.batch * p.m * p.n * larger(p.size, WIDE_BYTES) * grid.splits * per_block
-    on_cuda_cores = sm.precision(hw, p.dtype_code).on_cuda_cores
-    efficiency = jnp.where(on_cuda_cores, hw.dense.fp32_efficiency, body.efficiency)
-    reduction = smaller(grid.splits - 1, 1) * (
-        hw.dense.split_cost * chip.clock + hw.dense.split_interval * grid.splits
-    )
-    load = Slot(
-        "load",
-        "copy",
-        loaded * relax.mix(smaller(body.multicast - 1, 1), hw.tiles.multicast_load, 1.0),
-        refills="multiply",
-        shared_bytes=body.load_traffic,
-        delay=body.load_delay,
-    )
-    unpacked = grid.tile_n * grid.step_bytes * (p.widens / (p.size * sm.WARP))
-    multiply = Slot(
-        "multiply",
-        "tensor",
-        tile * (2 * grid.step_bytes / p.size),
-        after="load",
-        after_previous="multiply",
-        efficiency=efficiency / p.slowdown,
-        shared_bytes=body.operand_rows * grid.step_bytes,
-        instructions=body.step_instructions + unpacked * hw.quantised.widen_cost,
-        delay=body.step_delay,
-        min_cycles=body.step_floor * p.slowdown,
-    )
-    drain = Slot("drain", "issue", delay=body.tile_cost * (1 - 0.5 * tmem))
-    # Tensor memory holds a second accumulator, so most of an epilogue runs beside the next tile.
-    convert = Slot(
-        "convert",
-        "shared",
-        written * (1 - 0.8 * tmem),
-        after="drain",
-        efficiency=smaller(body.exposed_rate / chip.shared_bandwidth, 1),
-    )
-    store = Slot(
-        "store",
-        "store",
-        written,
-        after="drain",
-        efficiency=smaller(body.store_rate / sm.port_rate(hw), 1),
-        delay=reduction,
-    )
-    accumulators = tile * ACCUMULATOR_BYTES
-    if is_zero(body.tuned_sms):
-        waves = relax.ceil(grid.blocks / (grid.pieces * chip.count), smooth)
-    else:
-        sms = jnp.where(body.tuned_sms > 0, body.tuned_sms, chip.count)
-        waves = relax.ceil(grid.blocks / (grid.pieces * sms), smooth)
-        waves = jnp.where(body.tuned_sms > 0, larger(waves * sms / chip.count, 1), waves)
-    launch = Launch(
-        loop=(load, multiply),
-        epilogue=(drain, convert, store),
-        steps=grid.steps,
-        stages=body.in_flight,
-        blocks=grid.blocks,
-        busiest=waves * grid.pieces,
-        threads=body.threads,
-        registers=body.registers + accumulator_registers(hw, grid, body.threads),
-        shared_bytes=body.stages * _stage_bytes(p, grid, body.paired),
-        tensor_memory=accumulators * tmem,
-        traffic=None,  # type: ignore[arg-type]
-        setup=hw.launch.gap + body.setup,
-        streaming=Streaming.fitted(hw, stack.dram_efficiency, stack.interference),
-        dtype_code=p.dtype_code,
-        flops=2 * p.batch * p.m * p.n * p.k,
-        tma=body.tma,
-        async_mma=body.async_mma,
-        persistent=body.tma,
-        most_resident=body.most_resident,
-    )
-    at_once = chip.count * (1 if is_one(body.most_resident) else sm.resident(hw, launch, smooth))
-    return dataclasses.replace(launch, traffic=_traffic(hw, p, grid, body, at_once))
-
-
-def run(
-    hw: Hardware, stack: GemmStack, p: Product, grid: Grid, body: Body, smooth: bool
-) -> tuple[engine.Cost, Launch, dict[str, Array]]:
-    """The cost of one tiling, its launch, and its mapping."""
-    launch = launch_of(hw, stack, p, grid, body, smooth)
-    return (
-        engine.run(hw, launch, smooth),
-        launch,
-        engine.placement(hw, launch, smooth)
-        | {
-            "tile_m": grid.tile_m,
-            "tile_n": grid.tile_n,
-            "tile_k": grid.step_bytes / p.size,
-            "stages": jnp.where(p.stages > 0, p.stages, body.stages),
-            "warps": body.threads / sm.WARP,
-            "splits": grid.splits,
-            "cluster": smaller(body.multicast, grid.tiles_m * grid.tiles_n),
-        },
-    )
-
-
-def choose(
-    hw: Hardware, stack: GemmStack, p: Product, call: Callable[[Tiling], Any], smooth: bool
-) -> Any:
-    """`call` the library's fastest tiling. One that does not fit is never the fastest."""
-    # A stepped choice has no derivative, so autodiff need not trace the ranking.
-    gpu, stack, p = (hw, stack, p) if smooth else jax.lax.stop_gradient((hw, stack, p))
-
-    def rank(tiling: Tiling) -> Array:
-        grid = library_grid(gpu, stack, p, tiling, smooth)
-        launch = launch_of(gpu, stack, p, grid, library_body(gpu, stack, p, grid, smooth), smooth)
-        built = (tiling.tokens * tiling.weights <= gpu.library.largest_tile) & (
-            (gpu.library.odd_tiles > 0.5) | ((tiling.tokens % 3 != 0) & (tiling.tokens % 5 != 0))
-        )
-        penalty = jnp.where(sm.fits(gpu, launch), jnp.where(built, 1, _UNFIT), _UNFIT**2)
-        return engine.rough_cycles(gpu, launch, p.sustained, smooth) * penalty
-
-    return relax.choose(Tiling(*np.array(_TILINGS, p.m.dtype).T), rank, call, smooth)

@@ -23,7 +23,7 @@ MODES = ("throughput", "latency")
 _TOKEN_BYTES = [width + (width < 2) * 4 / 128 for width in BYTES.values()]
 """Of one element of a token. Narrow ones have an fp32 scale for every 128."""
 _WARPS = 12
-"""Of one SM, which each sum a token of their own."""
+"""The warps on one SM. Each sums a token of its own."""
 _CONTENTION = 4.0
 """The stages of a pipeline with short queues combine as the norm with this exponent."""
 

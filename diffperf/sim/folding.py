@@ -1,11 +1,10 @@
 """Specialising a function to what stays fixed.
 
-A study moves a few of the hardware's parameters, and often none of the workload's. The simulator
+A study or a caller's `jax.jit` often varies only some of the hardware's parameters. The simulator
 has every variant of every kernel and picks among them with `where`, so most of its code is then
 dead or constant. This works that part out in NumPy, before JAX differentiates or XLA compiles.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,52 +13,8 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun
 from jax.interpreters import partial_eval
 
+from diffperf.sim.numpy_rules import ELEMENTWISE, numpy_rule
 
-def _broadcast(x: Any, *, shape: Any, broadcast_dimensions: Any, **_: Any) -> Any:
-    placed = [1] * len(shape)
-    for axis, length in zip(broadcast_dimensions, x.shape, strict=True):
-        placed[axis] = length
-    return np.broadcast_to(x.reshape(placed), shape)
-
-
-def _slice(x: Any, *, start_indices: Any, limit_indices: Any, strides: Any) -> Any:
-    return x[tuple(map(slice, start_indices, limit_indices, strides or [1] * x.ndim))]
-
-
-ELEMENTWISE: dict[str, Callable[..., Any]] = {
-    **{name: getattr(np, name) for name in ("add", "abs", "ceil", "floor", "exp", "log", "sqrt")},
-    **{name: getattr(np, name) for name in ("exp2", "expm1", "log1p", "sign", "square", "tanh")},
-    "add_any": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "max": np.maximum,
-    "min": np.minimum,
-    "neg": np.negative,
-    "pow": np.power,
-    "rem": np.fmod,
-    "eq": np.equal,
-    "ne": np.not_equal,
-    "lt": np.less,
-    "le": np.less_equal,
-    "gt": np.greater,
-    "ge": np.greater_equal,
-    "and": np.bitwise_and,
-    "or": np.bitwise_or,
-    "not": np.invert,
-    "div": np.true_divide,  # The cast of its result rounds whole numbers towards zero.
-    "clamp": lambda low, x, high: np.clip(x, low, high),
-    "select_n": lambda which, *cases: np.choose(which, cases),
-    "convert_element_type": np.asarray,
-    "stop_gradient": np.asarray,
-}
-_WITH_PARAMETERS: dict[str, Callable[..., Any]] = {
-    "broadcast_in_dim": _broadcast,
-    "slice": _slice,
-    "squeeze": lambda x, dimensions: x.squeeze(dimensions),
-    "transpose": lambda x, permutation: x.transpose(permutation),
-    "concatenate": lambda *xs, dimension: np.concatenate(xs, dimension),
-    "integer_pow": lambda x, y: x**y,
-}
 _NEUTRAL = {"add": 0, "add_any": 0, "mul": 1, "and": True, "or": False}
 _NEUTRAL_ON_THE_RIGHT = {"sub": 0, "div": 1}
 _ABSORBING = {"mul": 0, "and": False, "or": True}
@@ -76,6 +31,11 @@ def specialised(function: Callable[..., Any], *examples: Any) -> Callable[..., A
     pruned, _ = partial_eval.dce_jaxpr(folded.jaxpr, [True] * len(folded.out_avals), True)
     run, tree = jaxpr_as_fun(ClosedJaxpr(pruned, folded.consts)), jax.tree.structure(returned)
     return lambda *arguments: jax.tree.unflatten(tree, run(*jax.tree.leaves(arguments)))
+
+
+def constants(tree: Any) -> Any:
+    """The same values in NumPy. Single numbers are its scalars, which `+=` cannot change."""
+    return jax.tree.map(lambda leaf: np.asarray(leaf)[()], tree)
 
 
 def _is_known(value: Any) -> bool:
@@ -112,28 +72,26 @@ def _equation(equation: JaxprEqn, inputs: list[Any], seen: dict[Any, Any]) -> Se
         return [result]
     if known:
         with jax.ensure_compile_time_eval():
-            return [np.asarray(x) for x in _bind(equation, inputs)]
+            return [np.asarray(x) for x in bind(equation, inputs)]
     if name == "scan":
         return _scan(equation, inputs)
     if (simpler := simplified(name, inputs)) is not None:
         return [_like(equation, simpler)]
     if name not in ELEMENTWISE and name != "broadcast_in_dim":
-        return _bind(equation, inputs)
+        return bind(equation, inputs)
     identities = ((x.shape, x.tobytes()) if _is_known(x) else id(x) for x in inputs)
     key = name, equation.outvars[0].aval, params.get("broadcast_dimensions"), *identities
     if key not in seen:
-        seen[key] = _bind(equation, inputs), inputs  # The inputs must keep their ids.
+        seen[key] = bind(equation, inputs), inputs  # The inputs must keep their ids.
     return seen[key][0]
 
 
 def in_numpy(equation: JaxprEqn, inputs: Sequence[Any]) -> np.ndarray | None:
     """The result, if NumPy has the operation."""
-    name = equation.primitive.name
-    if name not in ELEMENTWISE and name not in _WITH_PARAMETERS:
+    if equation.primitive.multiple_results or (rule := numpy_rule(equation)) is None:
         return None
-    rule = ELEMENTWISE.get(name) or functools.partial(_WITH_PARAMETERS[name], **equation.params)
     with np.errstate(all="ignore"):
-        return _like(equation, rule(*inputs))
+        return _like(equation, rule(*(np.asarray(x)[..., None] for x in inputs))[..., 0])
 
 
 def _like(equation: JaxprEqn, value: Any) -> Any:
@@ -144,7 +102,8 @@ def _like(equation: JaxprEqn, value: Any) -> Any:
     return value if value.shape == wanted.shape else jax.numpy.broadcast_to(value, wanted.shape)
 
 
-def _bind(equation: JaxprEqn, inputs: Sequence[Any]) -> Sequence[Any]:
+def bind(equation: JaxprEqn, inputs: Sequence[Any]) -> Sequence[Any]:
+    """The outputs of the equation's operation on these inputs."""
     primitive = equation.primitive
     outputs = primitive.bind(*inputs, **primitive.get_bind_params(equation.params))
     return outputs if primitive.multiple_results else [outputs]

@@ -12,22 +12,29 @@ TRAINERS = ("megatron", "foundry", "torchtitan", "nanotron")
 
 
 class Framework(NamedTuple):
-    """Each field but the first three multiplies the repeats of the ops that name it as a factor."""
+    """An op that names a field as its `factor` has its repeats multiplied by that field."""
 
     launch: Any = 0.0
     """Host seconds for each op, beyond `runtime.kernel_launch`."""
     peer: Any = 0.0
-    """And for each other rank of a collective."""
+    """Host seconds for each other rank of a collective."""
     sms: Any = 1.0
-    """That its collectives hold, over `runtime.collective_sms`."""
+    """The SMs that its collectives hold, over `runtime.collective_sms`."""
     attention: Any = 1.0
+    """The time of its attention kernels, over that of the library's."""
     traffic: Any = 1.0
+    """Its passes over the activations, over those of fully fused kernels."""
     casts: Any = 1.0
+    """Its passes over a tensor to narrow it for a matmul."""
     permutes: Any = 0.0
+    """Its passes over the routed tokens, beyond those of fused kernels."""
     step: Any = 0.0
-    """Seconds, like the next two."""
+    """Host seconds between optimiser steps."""
     expert: Any = 0.0
+    """Idle seconds for each local expert."""
     handoff: Any = 0.0
+    """Host seconds to pass a microbatch between pipeline stages."""
+    # For each kind of parallelism, the share of its traffic that overlaps compute, and the rest.
     hidden_tensor: Any = 1.0
     exposed_tensor: Any = 0.0
     hidden_data: Any = 1.0
@@ -37,7 +44,7 @@ class Framework(NamedTuple):
 
 
 PLAIN = Framework()
-"""One that adds nothing."""
+"""A framework that adds nothing."""
 
 
 def trainer(hw: Hardware, code: Array, pp: Array, gpus: Array, ep: Array) -> Framework:

@@ -5,23 +5,24 @@ operations in some tens of milliseconds, for one row or a thousand. Every array 
 a last axis, whose length is 1 where all rows share a value.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
-from jax import lax
 from jax.extend.core import ClosedJaxpr
 
-from diffperf.sim.folding import ELEMENTWISE
+from diffperf.sim.folding import bind
 from diffperf.sim.graph import Body, Operation, Value, flattened
+from diffperf.sim.numpy_rules import Rule, numpy_rule, with_equal_rows
 
 Arrays = dict[Value, np.ndarray]
-Rule = Callable[..., Any]
+Interpreter = Callable[[Sequence[np.ndarray]], list[np.ndarray]]
+Missing = Callable[[Operation], Rule]
+"""What to do about an operation that has no rule in NumPy."""
 
 _MOST_AT_ONCE = 4096
 """Rows of a loop's iterations that run together. Longer arrays gain nothing."""
-_REDUCTIONS: dict[str, Rule] = {"reduce_sum": np.sum, "reduce_max": np.max, "reduce_min": np.min}
 
 
 class _Step(NamedTuple):
@@ -36,13 +37,21 @@ class _UnsupportedError(Exception):
     """NumPy has no rule here for an operation."""
 
 
-def interpreted(closed: ClosedJaxpr) -> Callable[[Sequence[np.ndarray]], list[np.ndarray]] | None:
-    """The jaxpr as a function of arrays with their rows last; None if it needs other operations."""
-    whole = flattened(closed, [True] * len(closed.in_avals))
+def interpreted(closed: ClosedJaxpr) -> Interpreter | None:
+    """The jaxpr as a function of arrays with their rows last; None if NumPy lacks an operation."""
     try:
-        run = _function(whole)
+        return _interpreter(closed, _refuse)
     except _UnsupportedError:
         return None
+
+
+def mostly_interpreted(closed: ClosedJaxpr) -> Interpreter:
+    """The same for any jaxpr: XLA runs the operations that NumPy lacks, each by itself."""
+    return _interpreter(closed, _compiled_alone)
+
+
+def _interpreter(closed: ClosedJaxpr, missing: Missing) -> Interpreter:
+    run = _function(flattened(closed, [True] * len(closed.in_avals)), missing)
 
     def quietly(arguments: Sequence[np.ndarray]) -> list[np.ndarray]:
         with np.errstate(all="ignore"):  # The unused side of a `where` may divide by zero.
@@ -55,7 +64,7 @@ def _reads(operation: Operation) -> list[Value]:
     return [*operation.inputs, *(x for body in operation.bodies for x in body.captured)]
 
 
-def _function(body: Body) -> Rule:
+def _function(body: Body, missing: Missing) -> Rule:
     """From a body's parameters, and the values that it captures, to its results."""
     steps, needed = [], dict.fromkeys(body.results)
     for operation in reversed(body.operations):
@@ -63,7 +72,8 @@ def _function(body: Body) -> Rule:
         spent = [x for x in dict.fromkeys(inputs) if x not in needed]
         needed.update(dict.fromkeys(spent))
         several = operation.equation.primitive.multiple_results
-        steps.append(_Step(_rule(operation), inputs, outputs if several else outputs[0], spent))
+        rule = _rule(operation, missing)
+        steps.append(_Step(rule, inputs, outputs if several else outputs[0], spent))
     steps.reverse()
     constants = {x: np.asarray(x.constant)[..., None] for x in needed if x.constant is not None}
 
@@ -83,102 +93,33 @@ def _function(body: Body) -> Rule:
     return run
 
 
-def _rule(operation: Operation) -> Rule:
-    """The NumPy function that does what the operation does to each row."""
-    params, sizes = operation.equation.params, [x.shape for x in operation.inputs]
-    shape, dtype = operation.outputs[0].shape, operation.outputs[0].dtype
-    match operation.name:
-        case "select_n" if len(sizes) == 3:
-            return lambda which, off, on: np.where(which, on, off)
-        case "div" if dtype.kind == "f":
-            return np.divide
-        case "div" | "pow" | "convert_element_type" as name:
-            return lambda *xs: ELEMENTWISE[name](*xs).astype(dtype)
-        case name if name in ELEMENTWISE:
-            return ELEMENTWISE[name]
-        case "integer_pow":
-            return lambda x: x ** params["y"]
-        case "round" if params["rounding_method"] == lax.RoundingMethod.TO_NEAREST_EVEN:
-            return np.rint
-        case "bitcast_convert_type" if sizes[0] == shape:
-            return lambda x: x.view(dtype)
-        case name if name in _REDUCTIONS:
-            return lambda x: _REDUCTIONS[name](x, params["axes"]).astype(dtype)
-        case "argmax":
-            return lambda x: x.argmax(*params["axes"]).astype(dtype)
-        case "iota":
-            return lambda: np.indices(shape, dtype)[params["dimension"], ..., None]
-        case "empty2":
-            return lambda: np.zeros((*shape, 1), dtype)
-        case "squeeze" | "reshape" as name if name == "squeeze" or params["dimensions"] is None:
-            return lambda x: x.reshape(*shape, x.shape[-1])
-        case "broadcast_in_dim":
-            lengths = dict(zip(params["broadcast_dimensions"], sizes[0], strict=True))
-            placed = [lengths.get(axis, 1) for axis in range(len(shape))]
-            return lambda x: np.broadcast_to(x.reshape(*placed, -1), (*shape, x.shape[-1]))
-        case "transpose":
-            return lambda x: x.transpose(*params["permutation"], len(shape))
-        case "slice":
-            strides = params["strides"] or [1] * len(shape)
-            part = tuple(map(slice, params["start_indices"], params["limit_indices"], strides))
-            return lambda x: x[part]
-        case "pad" if _only_adds_at_the_ends(params["padding_config"]):
-            starts = (low for low, *_ in params["padding_config"])
-            part = tuple(slice(low, low + n) for low, n in zip(starts, sizes[0], strict=True))
-            return functools.partial(_padded, shape, part)
-        case "stack":
-            return lambda *xs: np.stack(_with_equal_rows(xs), params["axis"])
-        case "concatenate":
-            return lambda *xs: np.concatenate(_with_equal_rows(xs), params["dimension"])
-        case "unstack":
-            return lambda x: np.moveaxis(x, params["axis"], 0)
-        case "split":
-            return lambda x: np.split(x, np.cumsum(params["sizes"])[:-1], params["axis"])
-        case "dynamic_slice" if len(sizes[0]) == 1 and shape == (1,):
-            return lambda x, index: _taken(x, index)[None]
-        case "gather" if params["slice_sizes"] == (1,) and sizes[1][-1] == 1:
-            return functools.partial(_gathered, shape, params)
-        case "scan" if operation.bodies:
-            return _scan(operation)
-        case "cond" if operation.bodies:
-            return _cond(operation)
+def _rule(operation: Operation, missing: Missing) -> Rule:
+    if operation.bodies:
+        return (_scan if operation.name == "scan" else _cond)(operation, missing)
+    return numpy_rule(operation.equation) or missing(operation)
+
+
+def _refuse(operation: Operation) -> Rule:
     raise _UnsupportedError(operation.name)
 
 
-def _with_equal_rows(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
-    rows = max(x.shape[-1] for x in arrays)
-    return [x if x.shape[-1] == rows else np.broadcast_to(x, (*x.shape[:-1], rows)) for x in arrays]
+def _compiled_alone(operation: Operation) -> Rule:
+    """XLA runs this one operation, which takes a few hundredths of a second to compile."""
+    compiled = jax.jit(jax.vmap(lambda *xs: bind(operation.equation, xs), -1, -1))
+
+    def run(*inputs: np.ndarray) -> Any:
+        outputs = [np.asarray(x) for x in compiled(*with_equal_rows(inputs))]
+        return outputs if operation.equation.primitive.multiple_results else outputs[0]
+
+    return run
 
 
-def _only_adds_at_the_ends(padding: Sequence[tuple[int, int, int]]) -> bool:
-    return all(low >= 0 and high >= 0 and between == 0 for low, high, between in padding)
-
-
-def _padded(shape: tuple[int, ...], part: Any, x: np.ndarray, filler: np.ndarray) -> np.ndarray:
-    x, filler = _with_equal_rows([x, filler])
-    result = np.full((*shape, x.shape[-1]), filler)
-    result[part] = x
-    return result
-
-
-def _taken(vector: np.ndarray, index: np.ndarray) -> np.ndarray:
-    """Each row's entry at its own index, or the nearest entry if that is out of range."""
-    return vector[index.clip(0, len(vector) - 1), np.arange(vector.shape[-1])]
-
-
-def _gathered(shape: Any, params: Any, vector: np.ndarray, indices: np.ndarray) -> np.ndarray:
-    index, filler = indices.reshape(*shape, -1), params["fill_value"]
-    if params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
-        return _taken(vector, index)
-    return np.where((index >= 0) & (index < len(vector)), _taken(vector, index), filler)
-
-
-def _scan(scan: Operation) -> Rule:
+def _scan(scan: Operation, missing: Missing) -> Rule:
     """What does not depend on the carry runs for all iterations at once, as further rows."""
     (body,), params, own = scan.bodies, scan.equation.params, len(scan.inputs)
     carried, length = params["num_carry"], params["length"]
     before, looped = _split_at_the_carry(body, carried)
-    run_before, run_looped = _function(before), _function(looped)
+    run_before, run_looped = _function(before, missing), _function(looped, missing)
     order = -1 if params["reverse"] else 1
 
     def run(*inputs: np.ndarray) -> list[np.ndarray]:
@@ -197,7 +138,7 @@ def _scan(scan: Operation) -> Rule:
                 results = run_looped([*carry, *now], captured)
                 carry = results[:carried]
                 given.append(results[carried:])
-        return [*carry, *(np.stack(_with_equal_rows(x)) for x in zip(*given[::order], strict=True))]
+        return [*carry, *(np.stack(with_equal_rows(x)) for x in zip(*given[::order], strict=True))]
 
     return run
 
@@ -226,9 +167,9 @@ def _as_rows(iterations: np.ndarray, rows: int) -> np.ndarray:
     return np.concatenate(list(whole), axis=-1)
 
 
-def _cond(cond: Operation) -> Rule:
+def _cond(cond: Operation, missing: Missing) -> Rule:
     """A side that no row takes is not run."""
-    sides = [_function(body) for body in cond.bodies]
+    sides = [_function(body, missing) for body in cond.bodies]
     ends = np.cumsum([0, *(len(body.captured) for body in cond.bodies)])
 
     def run(index: np.ndarray, *captured: np.ndarray) -> list[np.ndarray]:

@@ -60,7 +60,7 @@ def place(gpus: Array, per_node: Array, stride: Array, hw: Hardware, smooth: boo
 
 
 def _choose(work: Collective, route: Route, time: Array, smooth: bool) -> tuple[Array, Array]:
-    """Each route's score, and its weight in the result."""
+    """Each route's score, and its weight in the result. A code of 0 forces nothing."""
     algorithm, protocol = work.algorithm_code, work.protocol_code
     allowed = (
         route.allowed

@@ -22,7 +22,7 @@ MOST_REGISTERS = 255
 MOST_THREADS = 1024
 """Of one block."""
 USUAL_SCHEDULERS = 4
-"""Of every GPU that was measured. It turns a fitted time of the whole SM into instructions."""
+"""Warp schedulers in an SM of every measured GPU. They turn fitted cycles into instructions."""
 RESERVED_SHARED = 1024
 """Bytes of shared memory that CUDA keeps for each block."""
 
@@ -39,6 +39,7 @@ class Precision(NamedTuple):
     rate: Array
     """FLOP per cycle of one SM. The fp16 rate stands in if the GPU lacks the dtype."""
     present: Array
+    """Whether the GPU has the dtype."""
     on_cuda_cores: Array
 
 

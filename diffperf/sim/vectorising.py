@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.extend.core import ClosedJaxpr
 
+from diffperf.sim.folding import bind
 from diffperf.sim.graph import Body, Operation, Value, flattened
 
 _DEAR = {"div", "rem", "sqrt", "rsqrt", "exp", "exp2", "log", "log1p", "pow", "tanh", "logistic"}
@@ -121,9 +122,9 @@ def _run(body: Body, arguments: Sequence[Any], outer: dict[Value, Any], count: i
     for operation in body.operations:
         first, inputs = operation.outputs[0], operation.inputs
         if not first.varies:
-            outputs = _bind(operation, *map(read, inputs))
+            outputs = bind(operation.equation, [read(x) for x in inputs])
         elif _is_fusible(operation):
-            (result,) = _bind(operation, *(spread(x, first.shape) for x in inputs))
+            (result,) = bind(operation.equation, [spread(x, first.shape) for x in inputs])
             outputs = [_kept(result) if first in stored else _passed_on(operation, result)]
         elif operation.name == "broadcast_in_dim":
             axes = (*operation.equation.params["broadcast_dimensions"], len(first.shape))
@@ -134,16 +135,11 @@ def _run(body: Body, arguments: Sequence[Any], outer: dict[Value, Any], count: i
         elif operation.name == "cond":
             outputs = _cond(operation, read(inputs[0]), arrays, count)
         else:
-            axes = tuple(len(x.shape) if x.varies else None for x in inputs)
-            outputs = jax.vmap(functools.partial(_bind, operation), axes, -1)(*map(read, inputs))
+            row_axes = [len(x.shape) if x.varies else None for x in inputs]
+            on_rows = jax.vmap(functools.partial(bind, operation.equation), (row_axes,), -1)
+            outputs = on_rows([read(x) for x in inputs])
         arrays.update(zip(operation.outputs, outputs, strict=True))
     return [spread(x, x.shape) for x in body.results]
-
-
-def _bind(operation: Operation, *inputs: Any) -> Sequence[Any]:
-    primitive = operation.equation.primitive
-    outputs = primitive.bind(*inputs, **primitive.get_bind_params(operation.equation.params))
-    return outputs if primitive.multiple_results else [outputs]
 
 
 def _kept(result: Array) -> Array:
