@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from diffperf.checks import checked
 from diffperf.errors import DiffperfWarning, InputError, unknown
-from diffperf.measurements.table import CHOICES, LAYOUTS, Table
+from diffperf.measurements.table import CHOICES, Table
 from diffperf.measurements.writer import as_text
 
 _MOST_LISTED = 6
@@ -139,41 +139,6 @@ def fastest(table: Table) -> Table:
     keep = _fastest_rows(table, [_codes(_sources(table, kind)) for kind in ("gpu", "stack")])
     note = f"kept the fastest of each shape: {keep.sum():,} of {len(table):,} rows"
     return dataclasses.replace(table.take(keep), notes=(*table.notes, note))
-
-
-def _set_aside_unused(table: Table) -> Table:
-    """Rename columns such as `backend` that hold something else than ours of that name."""
-    ours = {name for layout in LAYOUTS.values() for name in (*layout.required, *layout.optional)}
-    names = []
-    for name in table.arrow.column_names:
-        foreign = False
-        if name in CHOICES:
-            foreign = not set(table.labels(name)) <= set(CHOICES[name])
-        elif name in ours and name != "model":
-            kind = table.arrow[name].type
-            foreign = not pa.types.is_primitive(kind) or pa.types.is_temporal(kind)
-        names.append(f"{name} (not read)" if foreign else name)
-    return Table(table.arrow.rename_columns(names), table.notes)
-
-
-def combine(tables: Sequence[Table]) -> Table:
-    """The tables one after another. An extra column whose type differs among them becomes text."""
-    if len(tables) == 1:
-        return tables[0]
-    arrows = [_set_aside_unused(table).arrow for table in tables]
-    for name in {name for arrow in arrows for name in arrow.column_names}:
-        fields = [arrow.schema.field(name) for arrow in arrows if name in arrow.column_names]
-        try:
-            pa.unify_schemas([pa.schema([each]) for each in fields], promote_options="permissive")
-        except pa.ArrowException:
-            arrows = [
-                arrow.set_column(arrow.column_names.index(name), name, as_text(arrow[name]))
-                if name in arrow.column_names
-                else arrow
-                for arrow in arrows
-            ]
-    pairs = zip(arrows, tables, strict=True)
-    return Table.concat([Table(arrow, table.notes) for arrow, table in pairs])
 
 
 def _check_one(cells: pa.ChunkedArray, column: str, what: str, can_pool: bool = True) -> None:

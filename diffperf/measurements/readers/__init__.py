@@ -24,6 +24,7 @@ from diffperf.measurements.readers import (
     parquet,
     serving,
 )
+from diffperf.measurements.readers.combine import combine
 from diffperf.measurements.readers.options import Options
 from diffperf.measurements.readers.sheet import Sheet
 from diffperf.measurements.readers.skipped import counted
@@ -34,7 +35,7 @@ _HEAD_BYTES = 2**16
 _JSON = re.compile(rb'\s*(?:\{\s*(?:["}]|$)|\[\s*(?:[\[\]{]|$))')
 _ENCODING_BYTES = b"\0\xef\xbb\xbf\xfe\xff"
 """What the Unicode encodings add to ASCII text: zeros and byte order marks."""
-_UNREAD = {
+_REFUSED_FORMATS = {
     b"PK\x03\x04": "a spreadsheet or a zip archive; save the sheet as CSV, or unpack it",
     b"\xd0\xcf\x11\xe0": "an Excel workbook; save the sheet as CSV",
     b"SQLite format": "an SQLite database; export the table as CSV",
@@ -95,7 +96,7 @@ def read_table(
     )
     several = isinstance(source, list | tuple) and source and not isinstance(source[0], dict)
     tables = [_read(each, options) for each in (source if several else [source])]
-    table = sources.select(sources.combine(tables), gpu=gpu, stack=stack)
+    table = sources.select(combine(tables), gpu=gpu, stack=stack)
     table = _without_lone_collectives(table) if need_time else table
     table = sources.fastest(table) if fastest else table
     return Table(table.arrow, tuple(dict.fromkeys(table.notes)))
@@ -124,9 +125,8 @@ def _read(source: Any, options: Options) -> Table:
     if not isinstance(source, str | os.PathLike):
         return _from_sheet(Sheet.of(source), options)
     with open_source(source) as stream:
-        table = _from_file(
-            stream, Path(source).name, dataclasses.replace(options, folder=Path(source).parent)
-        )
+        path = Path(source)
+        table = _from_file(stream, path.name, dataclasses.replace(options, folder=path.parent))
     return Table(table.arrow, tuple(f"{source}: {note}" for note in table.notes))
 
 
@@ -134,7 +134,7 @@ def _from_file(stream: IO[bytes], name: str, options: Options) -> Table:
     head = peek(stream, _HEAD_BYTES)
     if head.startswith(b"PAR1"):
         return _from_sheet(parquet.read_sheet(stream), options)
-    for magic, description in _UNREAD.items():
+    for magic, description in _REFUSED_FORMATS.items():
         if head.startswith(magic):
             raise InputError(f"it is {description}")
     if _JSON.match(plain := head.translate(None, _ENCODING_BYTES)):

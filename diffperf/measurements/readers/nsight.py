@@ -12,12 +12,12 @@ from diffperf.errors import InputError
 from diffperf.kernels.profile import SHARES, Profile
 from diffperf.measurements.readers import nsight_metrics as names
 from diffperf.measurements.readers.cells import FRACTIONAL
-from diffperf.measurements.readers.homemade import first_refused
 from diffperf.measurements.readers.nsight_metrics import COUNTERS, Metrics
 from diffperf.measurements.readers.nsight_pages import Page, scale
 from diffperf.measurements.readers.numbers import tidy
 from diffperf.measurements.readers.options import Options
 from diffperf.measurements.readers.skipped import counted
+from diffperf.measurements.readers.work import first_refused
 from diffperf.measurements.table import Table
 
 _NEEDED = (*Profile.columns.required, "time_us")

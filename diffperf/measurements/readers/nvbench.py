@@ -6,17 +6,20 @@ from collections.abc import Iterable
 
 import pyarrow.compute as pc
 
-from diffperf.measurements import sources
 from diffperf.measurements.readers import delimited, homemade, vocabulary
+from diffperf.measurements.readers.combine import combine
 from diffperf.measurements.readers.options import Options
 from diffperf.measurements.readers.sheet import Sheet, matches
 from diffperf.measurements.readers.skipped import counted
 from diffperf.measurements.table import Table
 
 _SECTION = re.compile(
-    rb"^(?:## (.{1,200})\n+)?### \[\d{1,4}\] (.{1,200})\n+((?:\|.*\n?)+)", re.MULTILINE
+    rb"^(?:## (?P<benchmark>.{1,200})\n+)?"
+    rb"### \[\d{1,4}\] (?P<gpu>.{1,200})\n+"
+    rb"(?P<table>(?:\|.*\n?)+)",
+    re.MULTILINE,
 )
-"""A benchmark's heading, if this is its first device; the device's heading; and their table."""
+"""One GPU's results. The benchmark's heading stands only above its first GPU."""
 
 
 def recognises(names: Iterable[str]) -> bool:
@@ -41,15 +44,18 @@ def convert(sheet: Sheet, options: Options) -> Table:
 
 def convert_markdown(text: bytes, options: Options) -> Table | None:
     """The tables of a Markdown report one after another, or None if the text is not one."""
-    tables, line, at, name = [], 0, 0, b""
+    tables, benchmark = [], b""
+    lines_before = counted_to = 0
     for section in _SECTION.finditer(text):
-        line, at = line + text.count(b"\n", at, section.start(3)), section.start(3)
-        sheet, name = delimited.read_sheet(section[3], lines_before=line), section[1] or name
+        lines_before += text.count(b"\n", counted_to, section.start("table"))
+        counted_to = section.start("table")
+        benchmark = section["benchmark"] or benchmark
+        sheet = delimited.read_sheet(section["table"], lines_before)
         if not recognises(sheet.names):
             return None
         # An axis of powers of two is printed as `2^11 = 2048`.
         plain = [pc.replace_substring_regex(cells, r"^2\^\d+ = ", "") for cells in sheet.columns]
-        labels = {"Benchmark": name.decode().strip(), "gpu": section[2].decode().strip()}
+        labels = {"Benchmark": benchmark.decode().strip(), "gpu": section["gpu"].decode().strip()}
         sheet = dataclasses.replace(sheet, columns=plain).with_constants(**labels)
         tables.append(convert(sheet, options))
-    return sources.combine(tables) if tables else None
+    return combine(tables) if tables else None

@@ -1,7 +1,7 @@
 """Cells as a file holds them, before anything is made of their meaning."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -27,6 +27,7 @@ class Sheet:
         return len(self.columns[0]) if self.columns else 0
 
     def place(self, row: int) -> str:
+        """Where a row is, in the words of an error."""
         return f"row {row + 1}" if self.lines is None else f"line {self.lines[row]}"
 
     def error(self, row: int, column: int | None, problem: object) -> InputError:
@@ -63,8 +64,7 @@ class Sheet:
     def of(source: Any) -> "Sheet":
         """From an Arrow table, a DataFrame, a mapping of columns or a list of row mappings."""
         if isinstance(source, list | tuple) and all(isinstance(row, Mapping) for row in source):
-            names = dict.fromkeys(name for row in source for name in row)
-            source = {name: [row.get(name) for row in source] for name in names}
+            source = columns_of(source)
         if hasattr(source, "items"):
             arrow = _from_columns(list(source.items()))
         elif hasattr(source, "__arrow_c_stream__"):
@@ -80,6 +80,17 @@ def matches(cells: pa.Array | pa.ChunkedArray, pattern: str) -> np.ndarray:
     """Which cells hold a regular expression. RE2 runs it, in time linear in the cell."""
     found = pc.match_substring_regex(cells, pattern).fill_null(False)
     return found.to_numpy(zero_copy_only=False)
+
+
+def nulls(cells: pa.Array) -> np.ndarray:
+    """Which cells are null."""
+    return cells.is_null().to_numpy(zero_copy_only=False)
+
+
+def columns_of(rows: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+    """A column for every key that any of the rows has, with None where a row lacks it."""
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: [row.get(name) for row in rows] for name in names}
 
 
 def unique_names(names: list[str]) -> list[str]:
