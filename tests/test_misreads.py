@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import diffperf as dp
+from diffperf.measurements.readers import unread
 from diffperf.measurements.sources import check_one_source
 
 FAULTS = Path(__file__).parent / "files" / "faults"
@@ -114,6 +115,12 @@ def test_every_unread_column_is_named_with_the_nearest_known_one():
 def test_a_likely_mistake_in_a_header_is_a_warning_too(header):
     with pytest.warns(dp.DiffperfWarning, match=f"{header}' is not read; did you mean"):
         dp.read_table([DECODE | {header: 1}])
+
+
+@pytest.mark.parametrize("defaulted", [("tp", "pp"), ("pp", "tp")])
+def test_the_column_that_is_suggested_does_not_depend_on_the_order_of_a_set(defaulted):
+    with pytest.warns(dp.DiffperfWarning, match="did you mean 'pp'"):
+        unread.notes(["tp_x_pp"], defaulted, defaulted)
 
 
 @pytest.mark.parametrize(
@@ -319,8 +326,22 @@ def test_a_rack_is_validated_as_one_domain():
     assert dp.validate(FAULTS / "nvl72.log", "gb200").overall.mape < 0.35
 
 
-def test_a_trace_counts_what_each_operator_touches():
-    rows = {each.name: each.row for each in dp.replay(FAULTS / "trace_ops.json").activities}
+@pytest.fixture
+def trace():
+    return json.loads((FAULTS / "trace_ops.json").read_text())
+
+
+def arguments_of(trace, operator):
+    return next(event for event in trace["traceEvents"] if event["name"] == operator)["args"]
+
+
+def rows_by_operator(trace, folder):
+    (folder / "trace.json").write_text(json.dumps(trace))
+    return {each.name: each.row for each in dp.replay(folder / "trace.json").activities}
+
+
+def test_a_trace_counts_what_each_operator_touches(trace, tmp_path):
+    rows = rows_by_operator(trace, tmp_path)
 
     def moved(name):
         return rows[name]["bytes_read"] + rows[name]["bytes_written"]
@@ -342,34 +363,23 @@ def test_a_trace_counts_what_each_operator_touches():
 
 def test_a_send_goes_as_far_as_its_peer_and_uneven_packing_is_not_guessed(tmp_path):
     text = (FAULTS / "trace_ops.json").read_text().replace('"512"', '"600"')
-    (tmp_path / "t.json").write_text(
-        json.dumps(json.loads(text) | {"distributedInfo": {"rank": 24}})
-    )
-    rows = {each.name: each.row for each in dp.replay(tmp_path / "t.json").activities}
+    rows = rows_by_operator(json.loads(text) | {"distributedInfo": {"rank": 24}}, tmp_path)
     assert rows["record_param_comms"]["stride"] == 16
     assert rows["aten::_efficient_attention_forward"] is None
 
 
-def test_values_narrower_than_keys_keep_the_flop(tmp_path):
-    trace = json.loads((FAULTS / "trace_ops.json").read_text())
+def test_values_narrower_than_keys_keep_the_flop(trace, tmp_path):
     name = "flash_attn_3::_flash_attn_forward"
-    shapes = next(each for each in trace["traceEvents"] if each["name"] == name)["args"][
-        "Input Dims"
-    ]
+    shapes = arguments_of(trace, name)["Input Dims"]
     shapes[0][-1], shapes[1][-1], shapes[2][-1] = 192, 192, 128
-    (tmp_path / "t.json").write_text(json.dumps(trace))
-    rows = {each.name: each.row for each in dp.replay(tmp_path / "t.json").activities}
-    assert 4 * rows[name]["head_dim"] == 2 * (192 + 128)
+    assert 4 * rows_by_operator(trace, tmp_path)[name]["head_dim"] == 2 * (192 + 128)
 
 
-def test_the_window_of_the_efficient_kernel_is_read(tmp_path):
-    trace = json.loads((FAULTS / "trace_ops.json").read_text())
+def test_the_window_of_the_efficient_kernel_is_read(trace, tmp_path):
     name = "aten::_efficient_attention_forward"
-    arguments = next(each for each in trace["traceEvents"] if each["name"] == name)["args"]
+    arguments = arguments_of(trace, name)
     arguments["Concrete Inputs"] = [*(arguments["Concrete Inputs"] + [""] * 13)[:13], "128"]
-    (tmp_path / "t.json").write_text(json.dumps(trace))
-    rows = {each.name: each.row for each in dp.replay(tmp_path / "t.json").activities}
-    assert rows[name]["window"] == 128
+    assert rows_by_operator(trace, tmp_path)[name]["window"] == 128
 
 
 def test_a_broken_event_may_come_last(read):

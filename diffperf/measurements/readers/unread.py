@@ -16,15 +16,15 @@ from diffperf.measurements.writer import as_text
 _CARRIED = re.compile(
     r"index|group|kernel|timer|sm_clock_mhz|memory_mhz|format_version|seen_.*|.*_not_read"
 )
-_CONDITIONS = {*CHOICES} - {"op", "dtype", "kv_dtype", "weights_dtype", "backend", "mode", "rule"}
-_CONDITIONS -= {"sharding", "recompute"}
+"""Headers that are carried along without a note."""
+_CONDITIONS = ("cache", "clock", "timer", "layout")
 """Optional columns whose names people also use for other things, as `clock` for a frequency."""
 _TIMING = re.compile(r"time(?!r)|latency|^batch_gpu")
 """A header such as `batch_time` holds a result, and is no misspelt `batch`."""
 _RELATED = {"mask": "causal", "gqa": "kv_heads", "groups": "kv_heads", "nodes": "gpus_per_node"}
 """Words in headers that say what one of our columns says, but in other terms."""
-_OF_RUNS = ("rate", "model", "context", "requests")
-"""Whole words, and so no misspelling of `raster` or `mode`."""
+_RUN_COLUMNS = ("rate", "model", "context", "requests")
+"""Columns of whole runs. In a table of kernels they are no misspelling of `raster` or `mode`."""
 _NEAR_MISS = 0.8
 """How like an optional column's name a header must be to be taken for a mistake."""
 
@@ -40,20 +40,27 @@ def notes(headers: Iterable[str], known: Collection[str], defaulted: Collection[
         name = "_".join(vocabulary.words(header)).removeprefix("num_")
         if _CARRIED.fullmatch(name) or names_backend(header):
             continue
-        related = "_".join(_RELATED.get(word, word) for word in name.split("_"))
-        within = [each for each in defaulted if f"_{each}_" in f"_{related}_"]
-        near = sorted(within, key=len)[-1:]
-        if not near and name not in _OF_RUNS:
-            near = get_close_matches(name, defaulted, 1, _NEAR_MISS)
-        if near and not _TIMING.search(name):
-            lines.append(_doubt(f"column {header[:40]!r} is not read; did you mean {near[0]!r}?"))
+        if intended := _likely_intended(name, defaulted):
+            lines.append(_doubt(f"column {header[:40]!r} is not read; did you mean {intended!r}?"))
         else:
             meant = vocabulary.meaning(header).name or name
-            nearest = get_close_matches(meant, set(known) - {name}, 1, 0.0)
+            nearest = get_close_matches(meant, set(known) - {name}, n=1, cutoff=0.0)
             others.append(f"{header[:40]!r} ({nearest[0]})")
     if others:
         lines.append(f"columns not read, each with the nearest known name: {', '.join(others)}")
     return lines
+
+
+def _likely_intended(name: str, defaulted: Collection[str]) -> str | None:
+    """The longest of the `defaulted` columns that a header contains, or one that it misspells."""
+    if _TIMING.search(name):
+        return None
+    in_our_words = "_".join(_RELATED.get(word, word) for word in name.split("_"))
+    if contained := [each for each in defaulted if f"_{each}_" in f"_{in_our_words}_"]:
+        return max(sorted(contained), key=len)
+    if name in _RUN_COLUMNS:
+        return None
+    return next(iter(get_close_matches(name, defaulted, n=1, cutoff=_NEAR_MISS)), None)
 
 
 def set_aside_foreign(sheet: Sheet) -> Sheet:
