@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import diffperf as dp
+from diffperf.measurements import bundled
 from diffperf.measurements.demand import demand
 from diffperf.measurements.physics import check_physics, least_time
 from diffperf.measurements.sources import check_one_source
@@ -286,8 +287,6 @@ def test_a_wrong_unit_is_reported(h100):
 
 
 def test_real_measurements_are_within_the_bounds(h100):
-    from diffperf.measurements import bundled
-
     table = bundled.load("h100")
     assert (table.time > least_time(table, h100)).all()
 

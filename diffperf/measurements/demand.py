@@ -25,10 +25,11 @@ def _of_run(step: Step) -> tuple[float, float]:
     """One GPU's FLOPs and bytes in an optimiser step, or for one token of a server's request."""
     if step.phase == "train":
         return sequence_flops(step) * step.batch / step.gpus, 0
-    rank, counts = step.rank(), step.model.before[-1]
-    each = state.weights(step, rank)
-    dense = each.stored_bytes * each.dense / (each.dense + each.experts)
-    return sequence_flops(step) / (step.tp * step.pp), counts @ dense / step.pp
+    blocks_by_kind = step.model.before[-1]
+    weights = state.weights(step, step.rank())
+    # Every token reads the dense weights, but it may reach none of this GPU's experts.
+    dense_bytes = weights.stored_bytes * weights.dense / (weights.dense + weights.experts)
+    return sequence_flops(step) / (step.tp * step.pp), blocks_by_kind @ dense_bytes / step.pp
 
 
 def demand(table: Table) -> Demand:

@@ -17,6 +17,7 @@ from diffperf.files import PathLike
 from diffperf.measurements import shapes, timing
 from diffperf.measurements.readers import read_table, vocabulary
 from diffperf.measurements.readers.limits import MAX_ROWS
+from diffperf.measurements.readers.sheet import columns_of
 from diffperf.measurements.shapes import MEASURED_OPS, Shape
 from diffperf.measurements.table import Table
 from diffperf.measurements.writer import check_table_path, write_table
@@ -31,9 +32,10 @@ class Measured:
 
 
 def _table(rows: list[Shape]) -> Table:
-    names = dict.fromkeys(name for row in rows for name in row)
-    order = sorted(names, key=lambda name: name not in vocabulary.COLUMNS)
-    return Table(pa.table({name: [row.get(name) for row in rows] for name in order}))
+    """The columns that describe the work come before those of the measurement."""
+    columns = columns_of(rows)
+    order = sorted(columns, key=lambda name: name not in vocabulary.COLUMNS)
+    return Table(pa.table(columns).select(order))
 
 
 def _device(index: int) -> Any:
@@ -75,8 +77,9 @@ def measure(
     started = time.monotonic()
     check_table_path(path)
     ops, dtype = [vocabulary.choice("op", op) for op in ops], canonical_dtype(dtype)
-    for op in {*ops} - {*MEASURED_OPS}:
-        raise unknown("op to measure", op, MEASURED_OPS)
+    for op in ops:
+        if op not in MEASURED_OPS:
+            raise unknown("op to measure", op, MEASURED_OPS)
     if dtype not in timing.STORAGE:
         raise unknown("dtype to measure", dtype, timing.STORAGE)
     if seed < 0 or not all(limit is None or limit > 0 for limit in (rows, seconds)):
@@ -84,13 +87,11 @@ def measure(
     bench = timing.Bench(_device(device), seed)
     source = bench.source()
     budget = shapes.CPU if bench.device.platform == "cpu" else shapes.ACCELERATOR
-    plan = list(
-        itertools.islice(
-            shapes.spread(ops, dtype, budget, seed), min(rows or budget.rows, MAX_ROWS)
-        )
-    )
+    count = min(rows or budget.rows, MAX_ROWS)
+    plan = list(itertools.islice(shapes.spread(ops, dtype, budget, seed), count))
     done = _earlier_rows(path, source) if resume else []
-    source |= {"timer": "kernel"} if bench.timer == "cupti" else {}
+    if bench.timer == "cupti":
+        source["timer"] = "kernel"
 
     failures, interrupted = [], False
     try:
@@ -104,7 +105,8 @@ def measure(
             try:
                 done.append(shape | {"time_us": round(bench.seconds(shape) * 1e6, 3)} | source)
             except (RuntimeError, NotImplementedError, ValueError) as error:
-                failures.append(f"{shape['op']}: {str(error).strip().partition(chr(10))[0][:200]}")
+                first_line = str(error).strip().partition("\n")[0]
+                failures.append(f"{shape['op']}: {first_line[:200]}")
                 continue
             write_table(_table(done), path)
         else:

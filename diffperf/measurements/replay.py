@@ -106,16 +106,15 @@ def replay(path: PathLike, *, dtype: str | None = None) -> Replay:
         notes += (f"the trace holds {len(load)} GPUs; replaying device {device}, the busiest",)
     activities = [activity for activity in trace.activities if activity.device == device]
 
-    workload = functools.cache(functools.partial(_workload, dtype=dtype))
+    of_row = functools.cache(functools.partial(_workload, dtype=dtype))
+
+    def work(activity: Activity) -> Workload:
+        if activity.row:
+            return of_row(tuple(activity.row.items()))
+        return Pause(activity.duration * _SECONDS_PER_US)
+
     ops = [
-        Op(
-            workload(tuple(each.row.items()))
-            if each.row
-            else Pause(each.duration * _SECONDS_PER_US),
-            name=each.name,
-            stream=f"stream {each.stream}",
-            after=after,
-        )
+        Op(work(each), name=each.name, stream=f"stream {each.stream}", after=after)
         for each, after in zip(activities, _waits(activities), strict=True)
     ]
     return Replay(Program(ops), activities, trace.gpus.get(device, "an unnamed GPU"), notes)

@@ -16,6 +16,7 @@ Shape = dict[str, Any]
 
 MEASURED_OPS = ("gemm", "attention", "elementwise")
 _TURNS = ("gemm", "prefill", "gemm", "decode", "gemm", "elementwise")
+"""The order in which the families take turns. Half of all shapes are GEMMs."""
 _BATCH = 64
 _PATIENCE = 200
 """Batches drawn before a family is taken to have no more shapes within the budget."""
@@ -43,6 +44,7 @@ def _pick(place: float, choices: Sequence[int]) -> int:
 
 
 def _shape(family: str, point: Sequence[float], dtype: str) -> Shape:
+    """The shape at a point in the unit cube of five dimensions."""
     first, second, third, fourth, fifth = point
     if family == "gemm":
         m = _size(first, 1, 16384)
@@ -75,10 +77,9 @@ def _family(family: str, dtype: str, budget: Budget, seed: int) -> Iterator[Shap
     for _ in range(_PATIENCE):
         drawn = [_shape(family, point, dtype) for point in sequence.random(_BATCH)]
         flops, sizes, _ = demand(Table(pa.Table.from_pylist(drawn)))
-        for shape, fits in zip(
-            drawn, (flops <= budget.flops) & (sizes <= budget.bytes), strict=True
-        ):
-            if fits and (key := tuple(shape.values())) not in seen:
+        fits = (flops <= budget.flops) & (sizes <= budget.bytes)
+        for shape in itertools.compress(drawn, fits):
+            if (key := tuple(shape.values())) not in seen:
                 seen.add(key)
                 yield shape
 

@@ -11,14 +11,15 @@ import pyarrow.compute as pc
 
 from diffperf.checks import checked
 from diffperf.errors import DiffperfWarning, InputError, unknown
-from diffperf.measurements.table import CHOICES, Table
+from diffperf.measurements.table import CHOICES, RUN_FAMILIES, Table
 from diffperf.measurements.writer import as_text
 
 _MOST_LISTED = 6
 _SOFTWARE = "backend|library|lib|framework|impl|implementation|provider|engine|compiler"
-_BACKEND = re.compile(
+_SOFTWARE_HEADER = re.compile(
     rf"(?:{_SOFTWARE}|stack|software|version)(?:s|name|type|used|id)?(?:notread|\d+)?$"
 )
+"""The end of a header that names software, once all but its letters and digits are removed."""
 _MENTIONS_SOFTWARE = re.compile(rf"(?<![a-z])(?:{_SOFTWARE})(?![a-z])")
 _LIBRARIES = (
     r"^\s*(?:cublas(?:lt)?|cutlass|cudnn|triton|(?:py)?torch|jax|xla|vllm|sglang|trt-?llm|xformers"
@@ -29,24 +30,26 @@ _LIBRARY = rf"{_LIBRARIES}[ _v\d.-]*$"
 _LIBRARY_CALL = rf"{_LIBRARIES}[ _v\d.-]*(?:[ _.-][a-z]+){{0,2}}$"
 """Such as `triton_matmul`, but not the name of a kernel, which spells out its tile."""
 DEVICE_NUMBER = r"(?i)^(?:cuda|gpu)?:? ?\d{0,2}$"
+"""A cell such as `cuda:0`, which does not say what kind of GPU it is."""
 _OWN_LABELS = ("op", "gpu", "group")
-_MAY_BE_RIVALS = ("kernel_source", "benchmark")
+_KERNEL_HEADERS = ("kernel_source", "benchmark")
 """aiconfigurator's and NVBench's names for what ran, which may also just vary with the shape."""
 
 
 def names_backend(header: str) -> bool:
     """Whether a header, such as `attention_backend`, says that its column names software."""
     letters = re.sub(r"[\W_]", "", header.lower())
-    return letters != "formatversion" and bool(_BACKEND.search(letters))
+    return letters != "formatversion" and bool(_SOFTWARE_HEADER.search(letters))
 
 
-def _has_rivals(table: Table, column: str) -> bool:
+def _compares_implementations(table: Table, column: str) -> bool:
     """Whether some shape was timed under two values of a column."""
     source = _codes(as_text(table.arrow[column]))
     return _fastest_rows(table, [source]).sum() > _fastest_rows(table, []).sum()
 
 
 def _codes(labels: pa.ChunkedArray) -> np.ndarray:
+    """An integer for each row, the same where the labels are the same."""
     return labels.fill_null("").combine_chunks().dictionary_encode().indices.to_numpy()
 
 
@@ -64,34 +67,42 @@ def _holds_software(table: Table, column: str) -> bool:
     cells, header = table.arrow[column].unique(), column.lower()
     if _MENTIONS_SOFTWARE.search(header):  # As `backend (decode)` does, but so does `engine_ms`.
         return bool(pc.all(pc.match_substring_regex(cells, r"^\s*(?:\pL|$)")).as_py())
-    known = pc.match_substring_regex(cells, _LIBRARY, ignore_case=True)
+    if pc.all(pc.match_substring_regex(cells, _LIBRARY, ignore_case=True)).as_py():
+        return True
     calls = pc.match_substring_regex(cells, _LIBRARY_CALL, ignore_case=True)
-    may_be = header in _MAY_BE_RIVALS or pc.any(calls).as_py()
-    return bool(pc.all(known).as_py() or (may_be and _has_rivals(table, column)))
+    names_kernels = header in _KERNEL_HEADERS or pc.any(calls).as_py()
+    return bool(names_kernels and _compares_implementations(table, column))
 
 
 def _sources(table: Table, kind: str) -> pa.ChunkedArray:
     """Each row's `gpu` or `stack`, or null. A stack includes whatever names a backend."""
     names = [kind] if kind in table.arrow.column_names else []
-    names += [name for name in _backend_columns(table) if name != kind] if kind == "stack" else []
-    label = pa.chunked_array([pa.nulls(len(table), pa.string())])
+    if kind == "stack":
+        names += [name for name in _backend_columns(table) if name != kind]
+    labels = pa.chunked_array([pa.nulls(len(table), pa.string())])
     for name in names:
-        cells = as_text(table.arrow[name])
-        cells = pc.if_else(pc.equal(cells, ""), None, cells)
-        pairs = pc.binary_join_element_wise(label, cells, "\0").combine_chunks().dictionary_encode()
-        # `framework` and `version` are in `stack` already, and are not said twice.
-        texts = (pair.partition("\0") for pair in pairs.dictionary.to_pylist())
-        joined = [old if f" {new} " in f" {old} " else f"{old} {new}" for old, _, new in texts]
-        label = pc.coalesce(pa.array(joined, pa.string()).take(pairs.indices), label, cells)
-    return label
+        labels = _extended(labels, as_text(table.arrow[name]))
+    return labels
+
+
+def _extended(labels: pa.ChunkedArray, cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Each label followed by its cell, unless it has those words already, as a version's may."""
+    cells = pc.if_else(pc.equal(cells, ""), None, cells)
+    # Python sees only the distinct pairs, which are few.
+    pairs = pc.binary_join_element_wise(labels, cells, "\0").combine_chunks().dictionary_encode()
+    texts = (pair.partition("\0") for pair in pairs.dictionary.to_pylist())
+    joined = [old if f" {new} " in f" {old} " else f"{old} {new}" for old, _, new in texts]
+    return pc.coalesce(pa.array(joined, pa.string()).take(pairs.indices), labels, cells)
 
 
 def _choose(table: Table, column: str, wanted: Sequence[str]) -> Table:
+    """`select`, for one of the columns `gpu` and `stack`."""
     cells = _sources(table, column)
     labels = sorted(cells.drop_null().unique().to_pylist())
-    own = table.labels(column)
-    unnamed = not own or (column == "gpu" and all(re.match(DEVICE_NUMBER, each) for each in own))
-    if unnamed and not any(name.lower() in label.lower() for name in wanted for label in labels):
+    stated = table.labels(column)
+    only_numbers = column == "gpu" and all(re.match(DEVICE_NUMBER, each) for each in stated)
+    is_found = any(name.lower() in label.lower() for name in wanted for label in labels)
+    if (not stated or only_numbers) and not is_found:
         if len(wanted) > 1:
             return table
         arrow = table.arrow.drop_columns([column] if column in table.arrow.column_names else [])
@@ -99,7 +110,7 @@ def _choose(table: Table, column: str, wanted: Sequence[str]) -> Table:
     chosen = []
     for name in wanted:
         exact = [label for label in labels if label.lower() == name.lower()]
-        if not exact and name in own:  # A stack, with each of its backends.
+        if not exact and name in stated:  # A stack, with each of its backends.
             exact = [label for label in labels if label.startswith(f"{name} ")]
         if not (matches := exact or [label for label in labels if name.lower() in label.lower()]):
             raise unknown(column, name, labels)
@@ -146,9 +157,11 @@ def _check_one(cells: pa.ChunkedArray, column: str, what: str, can_pool: bool = 
     labels = sorted({label.lower(): label[:120] for label in found}.values())
     if len(labels) > 1:
         kind = "GPUs" if column == "gpu" else "software stacks"
+        listed = ", ".join(map(repr, labels[:_MOST_LISTED]))
+        or_pool = ", or pass --pool to treat them as one" if can_pool else ""
         raise InputError(
-            f"{what} come from {len(labels)} {kind} ({', '.join(map(repr, labels[:_MOST_LISTED]))}"
-            f"); pick one with --{column} NAME{', or pass --pool to treat them as one' * can_pool}"
+            f"{what} come from {len(labels)} {kind} ({listed}); pick one with --{column} NAME"
+            f"{or_pool}"
         )
     if labels and cells.null_count:
         warnings.warn(
@@ -174,9 +187,9 @@ def check_one_source(table: Table) -> None:
     _check_one(_sources(table, "gpu"), "gpu", "the rows")
     stacks = _sources(table, "stack")
     for family, rows in table.families().items():
-        parts = [rows]
-        if family.startswith(("train", "serve")):
+        if family in RUN_FAMILIES:
             continue
+        parts = [rows]
         if family == "collective":
             custom = table.numbers("backend")[rows] > 0
             parts = [rows[custom], rows[~custom]]

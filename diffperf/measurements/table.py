@@ -116,20 +116,26 @@ FAMILIES = (
     "serve",
     "serve_experts",
 )
+"""The kinds of row that are fitted and scored apart. The first follow the order of `DTYPES`."""
+NETWORK_FAMILIES = ("collective", "dispatch")
+RUN_FAMILIES = ("train", "train_experts", "serve", "serve_experts")
 _FAMILY_OF: dict[type, str] = {kind: op for op, kind in KERNELS.items()} | {
     Collective: "collective",
     Dispatch: "dispatch",
-    Step: "train",
 }
+_HASH_BITS = 48
+"""Few enough for a float to hold a hash exactly."""
 
 
-def _op_of(layout: Layout) -> str:
+def _run_op(layout: Layout) -> str:
+    """The op of a layout whose workload is a `Step`."""
     return "train" if layout is _TRAIN else "serve"
 
 
-def _places(texts: Iterable[str]) -> np.ndarray:
-    digests = (hashlib.sha256(text.encode()).digest()[:6] for text in texts)
-    return np.array([int.from_bytes(digest) / 2**48 for digest in digests])
+def _hash_fractions(texts: Iterable[str]) -> np.ndarray:
+    """A number in [0, 1) for each text, the same in every process."""
+    digests = (hashlib.sha256(text.encode()).digest()[: _HASH_BITS // 8] for text in texts)
+    return np.array([int.from_bytes(digest) / 2**_HASH_BITS for digest in digests])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -196,8 +202,9 @@ class Table(Shown):
 
     @functools.cached_property
     def _models(self) -> dict[float, str]:
+        """The models' names, by the hashes that stand for them in `numbers`."""
         names = self.labels("model")
-        return dict(zip(_places(names) * 2**48, names, strict=True))
+        return dict(zip(_hash_fractions(names) * 2**_HASH_BITS, names, strict=True))
 
     @functools.cached_property
     def time(self) -> np.ndarray:
@@ -218,6 +225,10 @@ class Table(Shown):
         family = np.zeros(len(self), dtype=int)
         for layout, rows, columns in self._parts:
             kind = layout.workload
+            if kind is Step:
+                has_experts = runs.have_experts(self._models[code] for code in columns["model"])
+                family[rows] = FAMILIES.index(_run_op(layout)) + has_experts
+                continue
             if kind is Gemm:
                 family[rows] = columns["dtype"]
             elif kind is Attention:
@@ -226,10 +237,6 @@ class Table(Shown):
                 family[rows] = FAMILIES.index("attention_prefill") + decode
             else:
                 family[rows] = FAMILIES.index(_FAMILY_OF[kind])
-            if kind is Step:
-                names = map(self._models.__getitem__, columns["model"])
-                family[rows] = FAMILIES.index(_op_of(layout)) + runs.have_experts(names)
-                continue
             if kind is Moe:
                 scaled = columns["dtype"] == DTYPES.index("fp8_block")
                 family[rows[scaled]] = FAMILIES.index("moe_fp8_block")
@@ -247,26 +254,25 @@ class Table(Shown):
 
         Rows that share a `group` are one group. Any other row's group follows from its sizes.
         """
-        place = np.zeros(len(self))
+        hashes = np.zeros(len(self))
         for layout, rows, columns in self._parts:
             keys = np.stack([columns[name] for name in layout.group], axis=1)
             distinct, inverse = np.unique(keys, axis=0, return_inverse=True)
             texts = (f"{seed}:{':'.join(f'{x:.0f}' for x in key)}" for key in distinct)
-            place[rows] = _places(texts)[inverse.ravel()]
+            hashes[rows] = _hash_fractions(texts)[inverse.ravel()]
         if labels := self.labels("group"):
+            by_label = _hash_fractions(f"{seed}:{label}" for label in labels)
             index = pc.index_in(self.arrow["group"].cast(pa.string()), pa.array(labels))
-            named = index.is_valid().to_numpy()
-            place[named] = _places(f"{seed}:{x}" for x in labels)[index.drop_null().to_numpy()]
-        return place
+            hashes[index.is_valid().to_numpy()] = by_label[index.drop_null().to_numpy()]
+        return hashes
 
     def workloads(self) -> list[tuple[np.ndarray, Workload]]:
         """For each kind of workload present, its row indices and one array-valued workload."""
 
         def build(layout: Layout, columns: dict[str, np.ndarray]) -> Workload:
             if layout.workload is Step:
-                return runs.steps(
-                    _op_of(layout), [self._models[x] for x in columns["model"]], columns
-                )
+                names = [self._models[code] for code in columns["model"]]
+                return runs.steps(_run_op(layout), names, columns)
             return layout.build(columns)
 
         return [(rows, build(layout, columns)) for layout, rows, columns in self._parts]
@@ -285,9 +291,11 @@ class Table(Shown):
 
     @functools.cached_property
     def _parts(self) -> list[tuple[Layout, np.ndarray, dict[str, np.ndarray]]]:
+        """For each layout present, its row indices and its columns with defaults filled in."""
         op = self.numbers("op")
         if np.isnan(op).any():
             raise InputError(f"row {np.isnan(op).argmax() + 1} has no op; use {', '.join(OPS)}")
+        # The collectives come last in `OPS` and share one layout.
         kinds = np.minimum(op, OPS.index(COLLECTIVES[0])).astype(int)
         parts = []
         for kind in np.unique(kinds):
@@ -309,7 +317,7 @@ class Table(Shown):
                 named = "stack" in self.arrow.column_names
                 stacks = self.arrow["stack"].take(rows).to_pylist() if named else [""] * len(rows)
                 columns["stack"] = runs.stack_codes(stacks, OPS[kind])
-            if "op" in columns:
+            if "op" in columns:  # A collective's code is its index in `COLLECTIVES`.
                 columns["op"] = columns["op"] - kind
             parts.append((layout, rows, columns))
         return parts

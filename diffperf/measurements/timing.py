@@ -34,7 +34,7 @@ _RANDOM_VALUES = 2**22 + 1
 """Larger operands repeat this many random values; an odd count keeps their rows distinct."""
 
 
-class Kernel(NamedTuple):
+class JaxKernel(NamedTuple):
     function: Callable[..., jax.Array]
     operands: list[tuple[int, ...]]
 
@@ -48,15 +48,15 @@ def _matmul(x: jax.Array, w: jax.Array, *, dtype: str) -> jax.Array:
     )
 
 
-def kernel_for(shape: Shape, *, cudnn: bool) -> Kernel:
+def kernel_for(shape: Shape, *, cudnn: bool) -> JaxKernel:
     """The JAX function that does a row's work, and the shapes of its operands."""
     if shape["op"] == "gemm":
         operands = [(shape["m"], shape["k"]), (shape["n"], shape["k"])]
-        return Kernel(functools.partial(_matmul, dtype=shape["dtype"]), list(operands))
+        return JaxKernel(functools.partial(_matmul, dtype=shape["dtype"]), list(operands))
     if shape["op"] == "elementwise":
         elements = int(shape["bytes_written"] / BYTES[shape["dtype"]])
         inputs = shape["bytes_read"] // shape["bytes_written"]
-        return Kernel(jnp.negative if inputs == 1 else jnp.add, [(elements,)] * inputs)
+        return JaxKernel(jnp.negative if inputs == 1 else jnp.add, [(elements,)] * inputs)
     queries = (shape["batch"], shape["q_len"], shape["heads"], shape["head_dim"])
     keys = (shape["batch"], shape["kv_len"], shape["kv_heads"], shape["head_dim"])
     attention = functools.partial(
@@ -66,7 +66,7 @@ def kernel_for(shape: Shape, *, cudnn: bool) -> Kernel:
         # Only cuDNN's is fused, and the model describes no other.
         implementation="cudnn" if cudnn else "xla",
     )
-    return Kernel(attention, [queries, keys, keys])
+    return JaxKernel(attention, [queries, keys, keys])
 
 
 def host_seconds(function: Callable[..., Any], *operands: Any) -> float:

@@ -16,7 +16,7 @@ from diffperf.files import PathLike, atomic_path, check_writable
 from diffperf.formats import TABLE
 from diffperf.measurements.table import Table
 
-# Apostrophes already there are counted in, so that removing one always restores the cell.
+# A formula that already has apostrophes gets one more, so that removing one always restores it.
 _FORMULA = r"'*(?:\s*[=+\-@]|[\t\r])"
 _NUMBER = r"^[+-]?[\d.,]+(?:[eE][+-]?\d+)?$"
 _NEEDS_QUOTES = r'[",;\t\r\n]|^ '
@@ -44,6 +44,7 @@ def escape(cells: pa.ChunkedArray) -> pa.ChunkedArray:
 
 
 def unescape(cells: pa.ChunkedArray) -> pa.ChunkedArray:
+    """The inverse of `escape`."""
     if not pc.any(pc.starts_with(cells, "'")).as_py():
         return cells
     escaped = pc.match_substring_regex(cells, f"^'{_FORMULA}")

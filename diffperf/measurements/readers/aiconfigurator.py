@@ -1,6 +1,5 @@
 """The kernel tables that NVIDIA publishes with aiconfigurator (`*_perf.parquet`)."""
 
-import functools
 import re
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -40,8 +39,12 @@ class _Rows:
 
     def __init__(self, arrow: pa.Table):
         self.arrow, self.skipped, self.keep = arrow, Skipped(), np.ones(len(arrow), bool)
-        self.skip = functools.partial(self.skipped.drop, self.keep)
-        self.has = arrow.column_names.__contains__
+
+    def skip(self, rows: np.ndarray, reason: str) -> None:
+        self.skipped.drop(self.keep, rows, reason)
+
+    def has(self, name: str) -> bool:
+        return name in self.arrow.column_names
 
     def _column(self, name: str, kind: pa.DataType) -> pa.ChunkedArray:
         if not self.has(name):
@@ -110,7 +113,7 @@ def _mla_bmm(rows: _Rows) -> dict[str, Any]:
     }
 
 
-def _times_kv_write(rows: _Rows) -> np.ndarray:
+def _includes_kv_write(rows: _Rows) -> np.ndarray:
     def omits_it(version: str) -> bool:
         release = tuple(int(part) for part in re.findall(r"\d{1,9}", version)[:2])
         return _VLLM_WITHOUT_KV_WRITE[0] <= release < _VLLM_WITHOUT_KV_WRITE[1]
@@ -138,7 +141,7 @@ def _attention(rows: _Rows) -> dict[str, Any]:
         "causal": True,
         "window": np.fmax(rows.numbers("window_size"), 0) if rows.has("window_size") else 0,
         "kv_dtype": rows.translate("kv_cache_dtype", _DTYPES),
-        "kv_write": _times_kv_write(rows),
+        "kv_write": _includes_kv_write(rows),
     }
 
 
@@ -168,7 +171,7 @@ def _delta_rule(rows: _Rows) -> dict[str, Any]:
 
 def _deepep(rows: _Rows) -> dict[str, Any]:
     """Tokens go out in fp8, and come back in bf16."""
-    combine, direct = rows.numbers("combine") > 0, rows.has("dispatch_avg_t_us")
+    combine, low_latency = rows.numbers("combine") > 0, rows.has("dispatch_avg_t_us")
 
     def either(name: str) -> np.ndarray:
         return np.where(combine, rows.numbers(f"combine_{name}"), rows.numbers(f"dispatch_{name}"))
@@ -180,10 +183,10 @@ def _deepep(rows: _Rows) -> dict[str, Any]:
         **rows.renamed(tokens="num_token", hidden="hidden_size"),
         **rows.renamed(experts="num_experts", top_k="num_topk"),
         "gpus": rows.numbers("node_num") * np.where(in_rack, _DEEPEP_RACK_NODE, _DEEPEP_NODE),
-        "mode": "latency" if direct else "throughput",
+        "mode": "latency" if low_latency else "throughput",
         "combine": combine,
     }
-    if direct:
+    if low_latency:
         return columns | {"time_us": either("avg_t_us")}
     return columns | {"sms": either("sms"), "time_us": either("transmit_us") + either("notify_us")}
 
@@ -252,12 +255,12 @@ _KINDS = {
     "nccl_dtype": _collective,
     "allreduce_dtype": _collective,
 }
-_ALONE: dict[Any, tuple[str, ...]] = {
+_MODELLED_OP_NAMES: dict[Any, tuple[str, ...]] = {
     _moe: ("moe",),
     _latent_attention: ("mla_context", "mla_generation"),
     _delta_rule: ("gdn",),
 }
-"""Other tables with these kinds' columns time other work, or a whole module."""
+"""A table with such a kind's columns but another `op_name` times other work, or a whole module."""
 
 
 def recognises(names: Iterable[str]) -> bool:
@@ -280,7 +283,7 @@ def convert(arrow: pa.Table) -> Table:
         raise InputError("this aiconfigurator table has no rows")
     kind = next((kind for name, kind in _KINDS.items() if rows.has(name)), None)
     operation = rows.text("op_name")[0].as_py()[:60]
-    if kind is None or operation not in _ALONE.get(kind, (operation,)):
+    if kind is None or operation not in _MODELLED_OP_NAMES.get(kind, (operation,)):
         raise InputError(
             f"aiconfigurator's {operation!r} tables time work that diffperf does not model; use "
             "its gemm, attention, mla, mla_bmm, gdn, scale_matrix, moe, deepep, nccl or "
@@ -312,6 +315,7 @@ def convert(arrow: pa.Table) -> Table:
 
 
 def _array(name: str, values: Any, length: int) -> Any:
+    """A column in Arrow. A single value is repeated, and sizes become integers."""
     if isinstance(values, pa.Array | pa.ChunkedArray):
         return values
     if not isinstance(values, np.ndarray):

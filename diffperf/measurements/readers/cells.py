@@ -13,20 +13,29 @@ from diffperf.measurements.readers import vocabulary
 from diffperf.measurements.readers.numbers import Numbers, decimal_mark
 from diffperf.measurements.readers.options import Options
 from diffperf.measurements.readers.sheet import Sheet, matches
+from diffperf.measurements.readers.skipped import counted
 from diffperf.measurements.table import CHOICES
 from diffperf.measurements.writer import as_text
 
 FRACTIONAL = ("skew", "flops", "power_w", "sm_clock_mhz", "memory_mhz", *SHARES, *TOTALS)
 FRACTIONAL += ("rate", "length_spread", "ttft_ms", "tpot_ms")
 FRACTIONAL += ("instructions",)  # A profiler may have averaged its counters over several launches.
+"""The columns of numbers that need not be whole."""
 _COUNTS = {*vocabulary.COLUMNS, "seq_len"} - {*CHOICES, *vocabulary.FLAGS, *FRACTIONAL, "model"}
 _NUMERIC = {*_COUNTS, *FRACTIONAL, "time", "flop_rate"}
 _EMPTY = {"", "-", "n/a", "na", "nan", "null", "none", "<na>", "auto"}
+_NONE_IS_A_CHOICE = ("sharding", "recompute")
 _MOST_SPELLINGS = 1000
 """A column of choices with more distinct cells than this holds something else."""
 
 
 class Cells:
+    """A sheet, with what each of its headers means.
+
+    In the methods, `index` is a column of the sheet, and `used` is a mask of the rows that need
+    that column. Only in those rows is a bad cell an error.
+    """
+
     def __init__(self, sheet: Sheet, options: Options):
         self.sheet, self.options = sheet, options
         self.meanings = [vocabulary.meaning(name) for name in sheet.names]
@@ -40,6 +49,7 @@ class Cells:
         return [index for index, rank in ranks.items() if rank == min(ranks.values())]
 
     def find(self, name: str, *, first: bool = False) -> int | None:
+        """The column with the best claim to a name. A tie is an error unless `first` is set."""
         found = self.candidates(name)
         if len(found) > 1 and not first:
             one, other = (self.sheet.names[index][:40] for index in found[:2])
@@ -49,7 +59,7 @@ class Cells:
     def refuse(
         self, rows: np.ndarray, index: int | None, problem: str, *, quote: bool = False
     ) -> None:
-        """Raise for the first of these rows, if there is one."""
+        """Raise for the first row in a mask, if there is one. `quote` begins with its cell."""
         if not rows.any():
             return
         row = int(rows.argmax())
@@ -57,11 +67,11 @@ class Cells:
             cell = as_text(self.sheet.columns[index].slice(row, 1))[0].as_py() or ""
             problem = f"{cell.strip()[:40]!r} {problem}"
         others = int(rows.sum()) - 1
-        more = f" ({others:,} more such {'row' if others == 1 else 'rows'})" if others else ""
+        more = f" ({counted(others, 'more such row')})" if others else ""
         raise self.sheet.error(row, index, problem + more)
 
     def refuse_short(self, index: int, used: np.ndarray) -> None:
-        """A line that ends early may have lost any one of its fields."""
+        """Raise for a line that ends before this column: any of its fields may be the lost one."""
         if self.sheet.widths is not None:
             problem = f"the line ends before this column; it needs {len(self.sheet.names)} fields"
             short = used & (self.sheet.widths <= index)
@@ -83,22 +93,20 @@ class Cells:
     ) -> pa.Array:
         """`read` of each cell. One that it refuses is an error if `used`, and else null."""
         encoded = self.text(index).fill_null("").dictionary_encode()
-        rows = encoded.indices.to_numpy()
-        spellings = np.unique(rows[used]) if used.any() else np.zeros(0, int)
-        others = np.arange(min(len(encoded.dictionary), _MOST_SPELLINGS))
-        values: list[object] = [None] * len(encoded.dictionary)
-        # `causal` none is no mask.
-        says_none = kind == pa.bool_() or self.meanings[index].name in ("sharding", "recompute")
-        empty = _EMPTY - {"none"} if says_none else _EMPTY
-        for strict, places in ((True, spellings), (False, np.setdiff1d(others, spellings))):
-            for place in places:
-                word = encoded.dictionary[place].as_py()
-                try:
-                    values[place] = None if word.lower() in empty else read(word)
-                except InputError as error:
-                    if strict:
-                        self.refuse((rows == place) & used, index, str(error))
-        return pa.array(values, kind or pa.string()).take(rows)
+        spellings, codes = encoded.dictionary, encoded.indices.to_numpy()
+        needed = np.unique(codes[used])
+        others = np.setdiff1d(np.arange(min(len(spellings), _MOST_SPELLINGS)), needed)
+        none_is_a_value = kind == pa.bool_() or self.meanings[index].name in _NONE_IS_A_CHOICE
+        empty = _EMPTY - {"none"} if none_is_a_value else _EMPTY
+        values: list[object] = [None] * len(spellings)
+        for code in (*needed, *others):
+            word = spellings[code].as_py()
+            try:
+                values[code] = None if word.lower() in empty else read(word)
+            except InputError as error:
+                if code in needed:
+                    self.refuse((codes == code) & used, index, str(error))
+        return pa.array(values, kind or pa.string()).take(codes)
 
     def _read_numbers(self, index: int) -> Numbers:
         meaning = self.meanings[index]
@@ -123,17 +131,19 @@ class Cells:
         )
         if decimal is None:
             problem = "may have a decimal mark or a thousands mark; pass --decimal . or --decimal ,"
-            self.refuse(column.either[column.rows] & used, index, problem, quote=True)
+            self.refuse(column.ambiguous[column.rows] & used, index, problem, quote=True)
         values = column.values(decimal)
-        present = ~column.missing[column.rows]
-        unit = pc.index_in(column.units, pa.array(["", *units], pa.string()))
-        unit = unit.fill_null(len(units) + 1).to_numpy()[column.rows]
-        values[unit > len(units)] = np.nan
-        self.refuse(present & used & ~np.isfinite(values), index, "is not a number", quote=True)
-        factors = np.array([np.nan, *units.values(), np.nan])[unit]
+        # A cell's unit has the code 0 if there is none, and the last code if it is unknown.
+        unknown = len(units) + 1
+        codes = pc.index_in(column.units, pa.array(["", *units], pa.string()))
+        codes = codes.fill_null(unknown).to_numpy()[column.rows]
+        values[codes == unknown] = np.nan
+        unreadable = self.filled(index) & ~np.isfinite(values)
+        self.refuse(unreadable & used, index, "is not a number", quote=True)
+        factors = np.array([np.nan, *units.values(), np.nan])[codes]
         bare = self.meanings[index].scale if scale is None else scale
         with np.errstate(over="ignore"):
-            return values * np.where(unit == 0, bare, factors)
+            return values * np.where(codes == 0, bare, factors)
 
     def worded(self, index: int) -> np.ndarray:
         """Which cells of a column of numbers hold a word instead, such as `OOM`."""

@@ -34,6 +34,7 @@ class Checkpoint(NamedTuple):
     format: str | None = None
     """The precision that the name states, if a built-in model stands in for it."""
     stands_in: bool = False
+    """Whether `model` is a built-in model with the checkpoint's layers, under another name."""
 
 
 def number_format(method: str) -> str | None:
@@ -43,7 +44,10 @@ def number_format(method: str) -> str | None:
 
 
 def identify(name: str, folder: Path) -> Checkpoint:
-    """A config that exists comes first, and takes a path that holds from any other folder."""
+    """The model that a name means: a config on disk, a built-in model, or else the name itself.
+
+    A config is looked for in `folder` first, and is given by its absolute path.
+    """
     for place in (beside(folder, name), name):
         if os.path.isfile(place) or os.path.isfile(Path(place, "config.json")):  # noqa: PTH113
             return Checkpoint(str(Path(place).absolute()))
@@ -56,6 +60,7 @@ def identify(name: str, folder: Path) -> Checkpoint:
         if word == stem:
             return Checkpoint(model, None, True)
         if word.startswith(f"{stem}-") and (stated := number_format(word[len(stem) + 1 :])):
+            # Qwen's own FP8 checkpoints are scaled in blocks, though their names do not say so.
             in_blocks = stated == "fp8" and name.startswith("Qwen/")
             return Checkpoint(model, "fp8_block" if in_blocks else stated, True)
     return Checkpoint(name)

@@ -42,9 +42,8 @@ def _is_foreign(table: Table, name: str) -> bool:
 
 
 def _types_agree(tables: Sequence[Table], name: str) -> bool:
-    schemas = [
-        each.arrow.select([name]).schema for each in tables if name in each.arrow.schema.names
-    ]
+    having_it = [table.arrow for table in tables if name in table.arrow.column_names]
+    schemas = [arrow.select([name]).schema for arrow in having_it]
     try:
         pa.unify_schemas(schemas, promote_options="permissive")
     except pa.ArrowException:

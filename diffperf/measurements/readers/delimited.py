@@ -1,7 +1,6 @@
 """Splitting text into cells: finding the header and the separator, and skipping decoration."""
 
 import array
-import collections
 import csv
 import dataclasses
 import io
@@ -46,6 +45,7 @@ def _cells(line: str, separator: str) -> list[str]:
 
 
 def _known_names(cells: list[str]) -> int:
+    """How many distinct columns that we know a line would name, if it were the header."""
     names = {vocabulary.meaning(cell).name for cell in cells[: limits.MAX_COLUMNS]}
     return len(names - {""}) + ("kernel_source" in cells)
 
@@ -66,7 +66,7 @@ def _find_header(lines: list[str]) -> tuple[int, str]:
             if known < 2 and (candidate == " " or len(cells) < 2):
                 continue
             # A title in prose may name columns too, so a real separator wins a tie.
-            wins_tie = known == best and separator == " " != candidate
+            wins_tie = known == best and separator == " " and candidate != " "
             # A comment that lists the columns gives way to the header below it.
             below_comment = index >= 0 and lines[index].startswith("#") and line[0] != "#"
             if known > best or wins_tie or (below_comment and known >= _SURE_NAMES):
@@ -82,12 +82,19 @@ def _find_header(lines: list[str]) -> tuple[int, str]:
 
 def _rows(lines: Iterable[str], separator: str, line: int) -> Iterator[tuple[int, list[str]]]:
     """Each row's cells, after the number of the line on which it starts."""
-    # A quote left open would swallow the rest of the file, and this last empty line with it.
-    guard, first = collections.deque(["\n", ""]), line
-    reader = _split(itertools.chain(lines, iter(guard.popleft, "")), separator)
+    first, past_the_end = line, False
+
+    def with_blank_line() -> Iterator[str]:
+        nonlocal past_the_end
+        yield from lines
+        past_the_end = True
+        yield "\n"
+
+    reader = _split(with_blank_line(), separator)
     try:
         for row in reader:
-            if row and len(guard) < 2:
+            # The added line makes an empty row, unless an open quote swallows it.
+            if row and past_the_end:
                 raise InputError(f"line {line}: a quote is never closed")
             yield line, row
             line = first + reader.line_num
@@ -138,13 +145,13 @@ def _merge_units_row(sheet: Sheet) -> Sheet:
     units = [cell.strip("()[]- ") for cell in _row(sheet, 0)]
     names = list(sheet.names)
     for index, unit in enumerate(units):
-        name, after = vocabulary.meaning(names[index]).name, f"{names[index]} ({unit})"
-        if name and re.search(r"\d", unit):
+        name, with_unit = vocabulary.meaning(names[index]).name, f"{names[index]} ({unit})"
+        if name and re.search(r"\d", unit):  # It is a row of data.
             return sheet
         # A size in elements, or a time in cycles, must not pass for bytes or seconds.
-        decides = name in ("time", *vocabulary.BYTE_COLUMNS) or (not name and _is_unit(unit))
-        if unit and (decides or vocabulary.meaning(after).name):
-            names[index] = after
+        unit_matters = name in ("time", *vocabulary.BYTE_COLUMNS) or (not name and _is_unit(unit))
+        if unit and (unit_matters or vocabulary.meaning(with_unit).name):
+            names[index] = with_unit
     if any(units) and not any(map(_is_unit, units)):
         return sheet
     return dataclasses.replace(sheet, names=names).filter(np.arange(len(sheet)) > 0)

@@ -23,6 +23,8 @@ BROKEN = object()
 
 
 class _Scanner:
+    """A cursor in JSON text, of which only a block or one value is held at a time."""
+
     def __init__(self, stream: IO[bytes]):
         encoding = json.detect_encoding(peek(stream, 4))
         self._source = io.TextIOWrapper(stream, encoding, errors="replace")
@@ -114,7 +116,10 @@ def has_member(stream: IO[bytes], name: str) -> bool:
 
 
 def read_records(stream: IO[bytes], lists: Collection[str]) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Each object of a list or a sequence, after its line. Only the `lists` named are kept."""
+    """The line number and the members of each object, in a JSON list or one after another.
+
+    A member that is a list is left out, as it may be huge, unless its key is among `lists`.
+    """
     scanner = _Scanner(stream)
     for _ in scanner.until("]") if scanner.accept("[") else iter(scanner.next, ""):
         if not scanner.accept("{"):

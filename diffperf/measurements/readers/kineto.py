@@ -14,6 +14,7 @@ from diffperf.errors import InputError
 from diffperf.measurements.readers import operators
 from diffperf.measurements.readers.events import BROKEN, read_events
 from diffperf.measurements.readers.operators import UNREADABLE, Call, Row
+from diffperf.measurements.readers.sheet import columns_of
 from diffperf.measurements.readers.skipped import counted
 from diffperf.measurements.table import Table
 
@@ -53,7 +54,9 @@ class _Kernel:
     device: str
     stream: str
     correlation: Any
+    """The id that it shares with the call that launched it."""
     external: Any
+    """The id that it shares with its operator."""
     arguments: dict[str, Any] | None
     """Kept only for collectives and copies, which describe themselves."""
     is_copy: bool
@@ -131,7 +134,7 @@ class _Events:
         thread = (event.get("pid"), event.get("tid"))
         correlation = arguments.get("correlation")
         external = arguments.get("External id", arguments.get("external id"))
-        hash((thread, correlation, external))
+        hash((thread, correlation, external))  # They become keys, so a list must raise here.
         described = arguments if "Collective name" in arguments else None
         if category in _OPERATORS:
             shapes = arguments.get("Input Dims", arguments.get("Input dims"))
@@ -184,6 +187,7 @@ def _owner(launcher: _Operator) -> _Operator:
 
 
 def _describe(owner: _Operator | None, kernels: list[_Kernel], rank: Any) -> Row | None:
+    """The row for the kernels of one operator call, or None if they are not understood."""
     first, names = kernels[0], " ".join(kernel.name for kernel in kernels)
     if first.is_copy:
         size = (first.arguments or {})["bytes"]
@@ -212,6 +216,7 @@ def _is_streaming(name: str) -> bool:
 
 
 def _activities(events: _Events, rank: Any) -> list[Activity]:
+    """Group the kernels by operator call and device. Copies and collectives stand alone."""
     events.nest()
     groups: dict[Any, list[_Kernel]] = collections.defaultdict(list)
     for kernel in sorted(events.kernels, key=lambda kernel: kernel.start):
@@ -288,8 +293,7 @@ def convert(stream: IO[bytes]) -> Table:
     trace, notes = read_trace(stream)
     measured = [activity for activity in trace.activities if activity.is_measurement]
     rows = [activity.row or {} for activity in measured]
-    names = dict.fromkeys(name for row in rows for name in row)
-    columns = {name: [row.get(name) for row in rows] for name in names} | {
+    columns = columns_of(rows) | {
         # Inside a model, a kernel finds none of its weights in L2.
         "cache": [None if "gpus" in row else "cold" for row in rows],
         "timer": [None if "gpus" in row else "kernel" for row in rows],

@@ -3,17 +3,18 @@
 from diffperf.errors import InputError
 
 MAX_BYTES = 4 * 2**30
-"""Of any file, after decompression."""
+"""The size of any file, after decompression."""
 MAX_EXPANSION = 500
-"""Of gzipped content over `SMALL_BYTES`. Real traces expand about 15 times."""
+"""How many times a gzipped file may expand. Real traces expand about 15 times."""
 SMALL_BYTES = 2**27
+"""Content up to this size is read however much it expanded."""
 MAX_ROWS = 20_000_000
 MAX_COLUMNS = 1_000
 MAX_CELLS = 500_000_000
 MAX_LINE_BYTES = 2**20
-"""Of one line of a table or a log."""
+"""The length of one line of a table or a log."""
 MAX_EVENT_CHARS = 2**25
-"""Of one event in a trace, or one value beside the events."""
+"""The length of one event in a trace, or of one value beside the events."""
 
 
 def check_bytes(size: int) -> None:

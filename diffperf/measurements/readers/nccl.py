@@ -46,7 +46,7 @@ _RANK = re.compile(
 _ROW = re.compile(rf"(?<![\w.:-])(\d{{1,15}}) +(\d{{1,15}}) +({_TYPES})\b(.*)")
 _TEST = re.compile(r"(?<!\w)(\w{1,40}?)_perf(?:_mpi)?\b")
 _DECIMAL = re.compile(r"\d+\.\d+")
-_COUNT = r"[1-9]\d*|[1-9][.\d]*e\+\d+"
+_NONZERO_COUNT = r"[1-9]\d*|[1-9][.\d]*e\+\d+"
 _TIME = re.compile(r"\d{1,12}(?:\.\d*)?(?:e[+-]?\d{1,2})?")
 
 
@@ -60,6 +60,12 @@ class _Row(NamedTuple):
     """Time, algorithm bandwidth, bus bandwidth and errors: out of place, then in place."""
 
 
+class _Rank(NamedTuple):
+    group: str
+    host: str
+    gpu: str
+
+
 @dataclasses.dataclass
 class _Run:
     line: int
@@ -67,8 +73,7 @@ class _Run:
     """The program's name, if it printed it."""
     hint: str = ""
     """A program named before the run, as when a script echoes its commands."""
-    ranks: dict[int, tuple[str, str, str]] = dataclasses.field(default_factory=dict)
-    """Each rank's group, host and GPU."""
+    ranks: dict[int, _Rank] = dataclasses.field(default_factory=dict)
     rows: list[_Row] = dataclasses.field(default_factory=list)
     version: str = ""
     columns: tuple[str, ...] = ()
@@ -79,6 +84,7 @@ class _Run:
 
     def checks(self, row: _Row) -> list[str]:
         """The row's counts of wrong values: out of place, then in place."""
+        # Each half of a row has four columns, and then its share of those that options add.
         optional = sum(name.startswith(("i_", "#bitdiff")) for name in self.columns)
         return row.results[3 :: 4 + optional // 2][:2]
 
@@ -125,7 +131,8 @@ def _row(match: re.Match[str]) -> _Row:
 
 
 def _runs(text: str) -> list[_Run]:
-    runs, hint, pending = [_Run(1)], "", ""
+    runs, hint = [_Run(1)], ""
+    pending = ""  # The text of the last row, which the next line may continue.
     for number, line in _clean(text):
         run = runs[-1]
         words = line.partition("#")[2].split()
@@ -156,7 +163,7 @@ def _runs(text: str) -> list[_Run]:
         if is_header:
             run.columns = tuple(words)
         elif rank:
-            run.ranks[int(rank[1])] = (rank[2] or "0", rank[3], rank[4].strip())
+            run.ranks[int(rank[1])] = _Rank(rank[2] or "0", rank[3], rank[4].strip())
         elif names_test and test:
             run.test = test[1]
         elif test and "concluded" not in line:
@@ -175,19 +182,23 @@ def _possible_ops(run: _Run) -> set[str]:
     row = max(run.rows, key=lambda row: (len(row.results) >= 3, row.size))
     if row.root is not None and row.root >= 0:
         return set()
-    in_shares = row.size > row.elements * element_bytes(row.type)
+    counts_per_rank = row.size > row.elements * element_bytes(row.type)
     # Neither all-to-all nor send-receive can work in place, so they check only the other half.
     checks = [word != "N/A" for word in run.checks(row)]
     in_place = checks[1] if len(checks) == 2 and checks[0] else None
-    if in_shares and row.reduces:
+    if counts_per_rank and row.reduces:
         return {"reduce_scatter"}
-    if in_shares:
-        pair = ("all_gather", "all_to_all")
-    elif row.reduces and row.results[1:2] != row.results[2:3]:
+    if counts_per_rank:
+        if_in_place, otherwise = "all_gather", "all_to_all"
+    elif not row.reduces:
+        return {"send_recv"}
+    elif row.results[1:2] != row.results[2:3]:  # A send's bus and algorithm bandwidths are equal.
         return {"all_reduce"}
     else:
-        pair = ("all_reduce", "send_recv") if row.reduces else ("send_recv", "send_recv")
-    return set(pair) if in_place is None else {pair[0] if in_place else pair[1]}
+        if_in_place, otherwise = "all_reduce", "send_recv"
+    if in_place is None:
+        return {if_in_place, otherwise}
+    return {if_in_place if in_place else otherwise}
 
 
 def _op(run: _Run, file_name: str, options: Options) -> str | None:
@@ -212,7 +223,10 @@ def _op(run: _Run, file_name: str, options: Options) -> str | None:
 
 
 def _placement(run: _Run, options: Options, spans_hosts: bool | None) -> tuple[Any, Any, Any]:
-    """The number of GPUs, how many of them share a node, and their name."""
+    """The number of GPUs, how many of them share a node, and their name.
+
+    `spans_hosts` is whether NVLink joins the hosts, or None if the log does not say.
+    """
     if not run.ranks and not options.gpus:
         raise InputError(
             f"the run on line {run.line} lacks its `# Rank` lines, which give the number of "
@@ -220,10 +234,10 @@ def _placement(run: _Run, options: Options, spans_hosts: bool | None) -> tuple[A
         )
     if not run.ranks:
         return options.gpus, None, None
-    first = run.ranks[min(run.ranks)][0]
-    group = [rank for rank in run.ranks.values() if rank[0] == first]
-    gpu = " + ".join(sorted({gpu for _, _, gpu in group}))
-    hosts = collections.Counter(host for _, host, _ in group)
+    first = run.ranks[min(run.ranks)]
+    group = [rank for rank in run.ranks.values() if rank.group == first.group]
+    gpu = " + ".join(sorted({rank.gpu for rank in group}))
+    hosts = collections.Counter(rank.host for rank in group)
     spans_hosts = bool(_RACK_GPU.search(gpu)) if spans_hosts is None else spans_hosts
     # A log may have been shortened to its first and last ranks.
     gpus = max(run.ranks) + 1 if len(group) == len(run.ranks) else len(group)
@@ -235,6 +249,7 @@ def convert(text: bytes, file_name: str, options: Options) -> Table:
     rows, skipped, notes = [], Skipped(), []
     # With NCCL_DEBUG=INFO, the log says whether NVLink joins the hosts.
     stated = re.findall(rb"localRank \d+ MNNVL ([01])", text)
+    spans_hosts = b"1" in stated if stated else None
     for run in _runs(text.decode()):
         if not run.finished:
             name = f"{run.test}_perf run" if run.test else "run"
@@ -244,12 +259,12 @@ def convert(text: bytes, file_name: str, options: Options) -> Table:
         if (op := _op(run, file_name, options)) is None:
             skipped[f"{run.test or 'a rooted collective'}, which is not modelled"] += len(run.rows)
             continue
-        gpus, per_node, gpu = _placement(run, options, b"1" in stated if stated else None)
+        gpus, per_node, gpu = _placement(run, options, spans_hosts)
         if run.ranks and not per_node:
             notes.append("NVLink is taken to join the hosts; if it does not, fill in gpus_per_node")
         stack = f"nccl {run.version}" if run.version else None
         wrong = (count for row in run.rows for count in run.checks(row))
-        if "#wrong" in run.columns and any(re.fullmatch(_COUNT, count) for count in wrong):
+        if "#wrong" in run.columns and any(re.fullmatch(_NONZERO_COUNT, count) for count in wrong):
             run.caveat = _FAILED
         if run.caveat:  # Under a stack of their own, they are not pooled with ordinary runs.
             stack = f"{stack or 'nccl'} with {run.caveat}"

@@ -43,6 +43,7 @@ def refuse_other_output(text: bytes) -> None:
 
 
 def _to_collect(columns: Iterable[str], metrics: Metrics) -> str:
+    """The argument of `ncu --metrics` that would fill these columns."""
     listed = ",".join(name for column in columns for name in COUNTERS[column].collect)
     if (metrics[names.CAPABILITY] >= 12).any():
         listed = listed.replace(names.DRAM_READ, names.NEWER_DRAM_READ)
@@ -72,7 +73,9 @@ class _Reader:
     def table(self) -> Table:
         rows = self._complete()
         self._check_ranges(rows)
-        self.notes += [*self._clip_shares(rows), *self._rounded(rows), *self._optional(rows)]
+        self.notes += self._clip_shares(rows)
+        self.notes += self._note_on_rounding(rows)
+        self.notes += self._note_on_absent_counters(rows)
         constants = {"op": "kernel", "cache": "cold", "timer": "kernel"}
         counters = {name: x[rows] for name, x in self.columns.items()}
         counters = {
@@ -84,7 +87,9 @@ class _Reader:
         )
         if refused := first_refused(Table(arrow)):
             row, problem = refused
-            raise self._absurd(rows[row], problem, *re.findall(r"^\w+|\binstructions", problem))
+            # The reason begins with a column's name, and may compare it with `instructions`.
+            blamed = re.findall(r"^\w+|\binstructions", problem)
+            raise self._blame(rows[row], problem, *blamed)
         columns = {"op": arrow["op"]} | self._labels(rows)
         for name in arrow.column_names[1:]:
             whole = name in COUNTERS and name != "time_us" and name not in FRACTIONAL
@@ -93,10 +98,10 @@ class _Reader:
         filled = {name: x for name, x in columns.items() if x.null_count < len(rows)}
         return Table(pa.table(filled), tuple(self.notes))
 
-    def _absurd(self, launch: int, problem: str, *columns: str) -> InputError:
-        behind = [
-            x for name in columns if name in COUNTERS for x in self.metrics.behind(name, launch)
-        ]
+    def _blame(self, launch: int, problem: str, *columns: str) -> InputError:
+        """An error that quotes the launch's cells from which these columns were worked out."""
+        counters = [column for column in columns if column in COUNTERS]
+        behind = [name for column in counters for name in self.metrics.behind(column, launch)]
         cells = ", ".join(str(self.launches[launch].cells[name]) for name in dict.fromkeys(behind))
         return InputError(f"{self.launches[launch]} has {cells}: {problem}")
 
@@ -133,22 +138,25 @@ class _Reader:
         ]
         for bad, problem, column in problems:
             if bad.any():
-                raise self._absurd(rows[bad.argmax()], problem, column)
+                raise self._blame(rows[bad.argmax()], problem, column)
         for column, most in _MOST_PER_SECOND.items():
             if (bad := self.columns[column][rows] > most * 1e-6 * time).any():
                 problem = f"no GPU gets through {column} at that rate"
-                raise self._absurd(rows[bad.argmax()], problem, column, "time_us")
+                raise self._blame(rows[bad.argmax()], problem, column, "time_us")
 
     def _clip_shares(self, rows: np.ndarray) -> Iterator[str]:
-        """The two parts of a ratio may come from separate runs, so real profiles exceed 100%."""
+        """Limit the shares to 100%, with a note for each that exceeded it.
+
+        Real profiles do exceed it, as the two parts of a ratio may come from separate runs.
+        """
         for name in SHARES:
             if len(over := rows[self.columns[name][rows] > 1]):
                 problem = f"{name} is over 100% in {counted(len(over), 'row')}, and taken as 100%"
-                yield str(self._absurd(over[0], problem, name))
+                yield str(self._blame(over[0], problem, name))
             self.columns[name] = np.minimum(self.columns[name], 1)
         self.columns["sector_use"][self.columns["sector_use"] == 0] = 1  # It loaded nothing.
 
-    def _rounded(self, rows: np.ndarray) -> Iterator[str]:
+    def _note_on_rounding(self, rows: np.ndarray) -> Iterator[str]:
         """The raw page has one unit for all launches, which may round the small ones away."""
         for launch in (self.launches[row] for row in rows):
             for name, cell in launch.cells.items():
@@ -156,7 +164,7 @@ class _Reader:
                     yield f"{launch} has only {cell}; --print-units base prints every digit"
                     return
 
-    def _optional(self, rows: np.ndarray) -> Iterator[str]:
+    def _note_on_absent_counters(self, rows: np.ndarray) -> Iterator[str]:
         absent = {name: np.isnan(x[rows]) for name, x in self.columns.items()}
         if lacking := [name for name, where in absent.items() if where.any()]:
             some = "" if all(absent[name].all() for name in lacking) else " in some launches"
@@ -166,10 +174,17 @@ class _Reader:
             )
 
     def _labels(self, rows: np.ndarray) -> dict[str, pa.Array]:
-        """The details page names no GPU, but it says enough to keep different ones apart."""
+        """Each row's `kernel` and `gpu`.
+
+        The details page names no GPU. If its launches ran on different ones, each is described by
+        its compute capability and its SMs, which keeps them apart.
+        """
         chip = (names.CAPABILITY, names.MINOR_CAPABILITY, names.SM_COUNT)
         chips = zip(*(np.nan_to_num(self.metrics[name][rows]) for name in chip), strict=True)
-        kinds = [f"CC {a:g}.{b:g}" + (f" with {sms:g} SMs" if sms else "") for a, b, sms in chips]
+        kinds = [
+            f"CC {major:g}.{minor:g}" + (f" with {sms:g} SMs" if sms else "")
+            for major, minor, sms in chips
+        ]
         kinds = kinds if len(set(kinds)) > 1 else [""] * len(rows)
         launches = [self.launches[row] for row in rows]
         return {

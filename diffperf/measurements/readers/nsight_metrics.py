@@ -36,7 +36,8 @@ _ATOMICS = "l1tex__t_requests_pipe_lsu_mem_global_op_{}.sum"
 _SECTORS = "l1tex__t_sectors_pipe_lsu_mem_{}.sum"
 _BUSY = ".avg.pct_of_peak_sustained_elapsed"
 _TENSOR = re.compile(
-    r"sm__ops_path_tensor_(op_[a-z]+_)?src_(\w+?)(_dst_[a-z\d]+)?(_sparsity_on|_sparsity_off)?\.sum"
+    r"sm__ops_path_tensor_(op_[a-z]+_)?src_(?P<precision>\w+?)"
+    r"(_dst_[a-z\d]+)?(_sparsity_on|_sparsity_off)?\.sum"
 )
 
 _OTHER_NAMES = {
@@ -73,7 +74,7 @@ _NAMES = {other: name for name, others in _OTHER_NAMES.items() for other in othe
 
 _SECTOR_BYTES = 32
 _SFU_LANES = 16
-"""Of one SM."""
+"""The special-function results that one SM gives in a cycle."""
 _TENSOR_RATES = {(7, 0): 1024, (8, 0): 2048, (9, 0): 4096, (10, 0): 8192}
 """Dense fp16 FLOP in a cycle of one SM, for each compute capability whose GPUs all agree."""
 _TENSOR_COST = {"tf32": 2, "fp8": 0.5, "int8": 0.5, "fp4_fp6": 0.5, "fp4_fp6_fp8": 0.5}
@@ -124,6 +125,7 @@ def _first(*choices: np.ndarray) -> np.ndarray:
 
 
 def _metric(name: str, *fallbacks: Callable[[Metrics], np.ndarray], scale: float = 1) -> Counter:
+    """A counter that is one metric times `scale`, or else the first fallback that has a value."""
     return Counter((name,), (lambda m: m[name] * scale, *fallbacks))
 
 
@@ -137,7 +139,7 @@ def _lanes(m: Metrics) -> np.ndarray:
 
 
 def _flops(precision: str, width: int) -> Counter:
-    """Of the instructions that begin with `h`, `f` or `d`, which work on `width` values each."""
+    """The FLOP of the `h`, `f` or `d` instructions, each of which works on `width` values."""
     weights = {f"{precision}{op}": width * n for op, n in (("add", 1), ("mul", 1), ("fma", 2))}
 
     def total(m: Metrics, suffix: str = "") -> np.ndarray:
@@ -151,18 +153,26 @@ def _flops(precision: str, width: int) -> Counter:
 
 
 def _tensor_operations(m: Metrics) -> np.ndarray:
-    """A precision has a total and several breakdowns of it, of which a profile may hold any."""
+    """The tensor cores' operations, as the fp16 operations that would take as long.
+
+    A profile may hold a precision's total and several breakdowns of it: by instruction, by output
+    type or by sparsity. Each breakdown is summed, and the largest sum is taken as the total.
+    """
     sums: dict[str, dict[object, np.ndarray]] = collections.defaultdict(dict)
     counted = np.zeros(m.launches, bool)
     for found in filter(None, map(_TENSOR.fullmatch, m.values)):
-        breakdowns, kind = sums[found[2]], tuple(map(bool, found.groups()))
-        breakdowns[kind] = breakdowns.get(kind, 0) + np.nan_to_num(m[found[0]])
+        by_breakdown, breakdown = sums[found["precision"]], tuple(map(bool, found.groups()))
+        by_breakdown[breakdown] = by_breakdown.get(breakdown, 0) + np.nan_to_num(m[found[0]])
         counted |= ~np.isnan(m[found[0]])
-    total = sum(np.max([*x.values()], axis=0) * _TENSOR_COST.get(k, 1) for k, x in sums.items())
+    total = sum(
+        np.max(list(by_breakdown.values()), axis=0) * _TENSOR_COST.get(precision, 1)
+        for precision, by_breakdown in sums.items()
+    )
     return np.where(counted, total, np.nan)
 
 
 def _tensor_activity(m: Metrics) -> np.ndarray:
+    """The fp16 operations that the tensor cores could do in the cycles in which they were busy."""
     chips = [(m[CAPABILITY] == a) & (m[MINOR_CAPABILITY] == b) for a, b in _TENSOR_RATES]
     rate = np.select(chips, list(_TENSOR_RATES.values()), np.nan)
     busy = m[f"sm__pipe_tensor_cycles_active{_BUSY}"]
@@ -246,6 +256,7 @@ COUNTERS = {
 
 @functools.cache
 def _used() -> frozenset[str]:
+    """Every metric that we read, found by running all the formulas on an empty profile."""
     nothing = Metrics({}, 1)
     for column in COUNTERS:
         nothing.counter(column)

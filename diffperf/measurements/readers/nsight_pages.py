@@ -30,8 +30,10 @@ _ID = re.compile(r"\d+(?:\.0)?")
 _INSTANCES = re.compile(r"^[^(]*;.*|\s*\(.*")
 """The values of a metric's instances, which follow its total or, in 2019, replace it."""
 _LAKHS = re.compile(r"\d\d?(?:,\d\d)+,\d{3}(?:\.\d+)?")
+"""A number whose digits are grouped as in India: 12,34,567."""
 _SECONDS = {"": 1.0, "m": 1e-3, "u": 1e-6, "n": 1e-9}
 _TIME = re.compile(r"([mun]?)s(?:econd)?")
+_PREFIXES = {"": 1.0, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12, "p": 1e15}
 _COUNT = re.compile(
     r"(?i)([kmgtp]?)(?:byte|hz|cycle|inst|sector|thread|warp|block|register|request|op|sm)s?"
 )
@@ -103,11 +105,13 @@ class Page:
         self.launches: dict[object, Launch] = {}
         self.broken: list[str] = []
         """The places of the rows that are cut short."""
-        self._at = at = {name: index for index, name in enumerate(header)}
+        self._column = at = {name: index for index, name in enumerate(header)}
         self._labels = {name: at[name] for name in _LABELS if name in at}
         self._id = at.get("ID", at.get("Process ID"))
-        self._value = at.get("Metric Value", at.get("Average")) if "Metric Unit" in at else None
-        self._width = len(header) if self._value is None else self._value + 1
+        self._value = next((name for name in ("Metric Value", "Average") if name in at), "")
+        """The header of the details page's values."""
+        self._is_raw = not (self._value and "Metric Unit" in at)
+        self._width = len(header) if self._is_raw else at[self._value] + 1
         self._units: list[str] = []
         self._used = [
             index
@@ -117,23 +121,24 @@ class Page:
 
     def add(self, row: list[str], place: str) -> bool:
         """Take a row, and say whether it is one of this page's."""
-        if len(row) < self._width or (self._value is None and any(row[self._width :])):
+        if len(row) < self._width or (self._is_raw and any(row[self._width :])):
             return False
-        if self._value is None and not any(cell[:1].isdigit() for cell in row):
-            self._units = self._units if self.launches or not any(row) else row
+        if self._is_raw and not any(cell[:1].isdigit() for cell in row):
+            if any(row) and not self.launches:
+                self._units = row
             return True
         if self._id is not None and not _ID.fullmatch(row[self._id]):
             return False
         labels = {name: row[index] for name, index in self._labels.items()}
-        key = place if self._value is None else tuple(labels.values())
+        key = place if self._is_raw else tuple(labels.values())
         launch = self.launches.setdefault(key, Launch(place, labels))
-        if self._value is None:
+        if self._is_raw:
             for index in self._used:
-                launch.add(
-                    self.header[index], self._units[index] if self._units else "", row[index]
-                )
+                unit = self._units[index] if self._units else ""
+                launch.add(self.header[index], unit, row[index])
         else:
-            launch.add(row[self._at["Metric Name"]], row[self._at["Metric Unit"]], row[self._value])
+            at = self._column
+            launch.add(row[at["Metric Name"]], row[at["Metric Unit"]], row[at[self._value]])
         return True
 
     def add_line(self, line: str, place: str) -> None:
@@ -143,9 +148,9 @@ class Page:
         start = _ROW.search(line)
         if start and self.add(_split(line[start.start() :], self.separator), place):
             return
-        if self._value is None:
+        if self._is_raw:
             is_row = bool(start) or line.count(self.separator) > self._width // 2
-        else:  # This page also holds small tables, and rules whose text has several lines.
+        else:  # The details page also holds small tables, and rules whose text has several lines.
             is_row = bool(start) and not cells and '"","",""' not in line
         if is_row:
             self.broken.append(place)
@@ -154,7 +159,7 @@ class Page:
         if self.broken:
             lines = counted(len(self.broken), "line")
             yield f"skipped {lines} cut short or damaged, first {self.broken[0]}"
-        if self._value is None and self.launches and not self._units:
+        if self._is_raw and self.launches and not self._units:
             yield "it has no row of units, so the metrics are read as nanoseconds, bytes and hertz"
         if "Invocations" in self.header:
             yield "it is a summary, so each row is the average of a kernel's launches"
@@ -168,8 +173,9 @@ class Page:
         texts = pa.chunked_array([[cell.text for *_, cell in cells]], pa.string())
         numbers = Numbers.read(texts, whole=False)
         # The numbers follow the locale. None has three decimals, so 1,024 alone is a thousand.
-        values = numbers.values(decimal or ("," if numbers.marks() == {","} else "."))
-        values[np.array(numbers.units.to_pylist(), object)[numbers.rows] != ""] = np.nan
+        values = numbers.values(decimal or ("," if numbers.required_marks() == {","} else "."))
+        has_suffix = np.array(numbers.units.to_pylist(), object)[numbers.rows] != ""
+        values[has_suffix] = np.nan
         for (index, name, cell), value in zip(cells, values.tolist(), strict=True):
             factor = scale(name, cell.unit)
             if factor is None or not 0 <= value < math.inf:
@@ -191,7 +197,7 @@ def scale(metric: str, unit: str) -> float | None:
     count, time = _COUNT.fullmatch(above or "op"), _TIME.fullmatch(below)
     if not count or (below and not time and not _COUNT.fullmatch(below)):
         return None
-    return 1000.0 ** " kmgtp".index(count[1].lower() or " ") / (_SECONDS[time[1]] if time else 1)
+    return _PREFIXES[count[1].lower()] / (_SECONDS[time[1]] if time else 1)
 
 
 def _split(line: str, separator: str) -> list[str]:

@@ -14,12 +14,13 @@ _EXPONENT = r"(?:e[+-]?\d{1,3})?"
 _PLAIN = rf"^-?\d+(?:\.\d+)?{_EXPONENT}$"
 _CELL = rf"^\+?(?P<number>-?[\d.,]+{_EXPONENT})\s*(?P<unit>[a-z][a-z/]*)?$"
 _MISSING = r"^(?:|-+|n/?a|nan|null|none|nil|#n/a|<na>|auto|\[[a-z/ ]+\])$"
-_EITHER = r"^-?[1-9]\d{0,2}[.,]\d{3}$"
+_AMBIGUOUS = r"^-?[1-9]\d{0,2}[.,]\d{3}$"
 """1,234 and 1.234 are each a whole number in one convention and a fraction in the other."""
 _OTHER = {".": ",", ",": "."}
 
 
 def _convention(decimal: str) -> str:
+    """A pattern for numbers with this decimal mark, and the other mark between thousands."""
     whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:[{_OTHER[decimal]}]\d{{3}})+)"
     return rf"^-?(?:{whole}(?:[{decimal}]\d*)?|[{decimal}]\d+){_EXPONENT}$"
 
@@ -45,11 +46,14 @@ class Numbers:
     readings: dict[str, np.ndarray]
     """By decimal mark; NaN where the cell is not a number in that convention."""
     missing: np.ndarray
-    either: np.ndarray
+    ambiguous: np.ndarray
+    """Which cells, such as 1,234, are another number in each convention."""
     units: pa.Array
+    """The text after each number, in lower case."""
     rows: np.ndarray
     """Each row's place among the distinct cells."""
     whole: bool
+    """Whether the column should hold whole numbers, as sizes do."""
 
     @staticmethod
     def read(column: pa.ChunkedArray, *, whole: bool) -> "Numbers":
@@ -62,13 +66,13 @@ class Numbers:
         encoded = as_text(column).fill_null("").combine_chunks().dictionary_encode()
         cells, units = encoded.dictionary, pa.repeat("", len(encoded.dictionary))
         rows = encoded.indices.to_numpy()
-        if matches(cells, _PLAIN).all():
-            missing, either = np.zeros(len(cells), bool), matches(cells, _EITHER)
+        if matches(cells, _PLAIN).all():  # The usual case, which needs far less work.
+            missing, ambiguous = np.zeros(len(cells), bool), matches(cells, _AMBIGUOUS)
             values = cells.cast(pa.float64()).to_numpy()
-            pointless = pc.find_substring(cells, ".").to_numpy() < 0
-            grouped = np.where(pointless, values, np.nan)
-            grouped[either] = np.round(values[either] * 1000)
-            return Numbers({".": values, ",": grouped}, missing, either, units, rows, whole)
+            has_no_point = pc.find_substring(cells, ".").to_numpy() < 0
+            grouped = np.where(has_no_point, values, np.nan)
+            grouped[ambiguous] = np.round(values[ambiguous] * 1000)
+            return Numbers({".": values, ",": grouped}, missing, ambiguous, units, rows, whole)
 
         cells = pc.utf8_lower(pc.utf8_trim_whitespace(pc.utf8_normalize(cells, "NFKC")))
         cells = pc.replace_substring(pc.replace_substring(cells, "\u03bc", "u"), "\u2212", "-")
@@ -80,9 +84,10 @@ class Numbers:
             decimal: _to_float(cells, matches(cells, _convention(decimal)), decimal)
             for decimal in _OTHER
         }
-        return Numbers(readings, missing, matches(cells, _EITHER), units.fill_null(""), rows, whole)
+        ambiguous = matches(cells, _AMBIGUOUS)
+        return Numbers(readings, missing, ambiguous, units.fill_null(""), rows, whole)
 
-    def marks(self) -> set[str]:
+    def required_marks(self) -> set[str]:
         """The decimal marks that some cell of this column can only be read with."""
         marks = set()
         for decimal, other in _OTHER.items():
@@ -92,13 +97,14 @@ class Numbers:
         return marks
 
     def has_bare_integers(self) -> bool:
+        """Whether some cell has neither mark, and so reads the same in both conventions."""
         return bool((self.readings["."] == self.readings[","]).any())
 
-    def groupings(self) -> set[str]:
+    def implied_marks(self) -> set[str]:
         """The decimal marks implied by sizes: 4,096 cannot be 4.096, and beside 128, neither
         can 16,000 be 16 with three decimals."""
         unitless = pc.equal(self.units, "").to_numpy(zero_copy_only=False)
-        sizes = self.either & unitless & self.whole
+        sizes = self.ambiguous & unitless & self.whole
         bare, marks = self.has_bare_integers(), set()
         for decimal, other in _OTHER.items():
             whole, fraction = self.readings[decimal][sizes], self.readings[other][sizes]
@@ -110,31 +116,39 @@ class Numbers:
         """Each row's number, reading cells such as 1,234 with this mark (NaN if None)."""
         values = np.where(np.isnan(self.readings["."]), self.readings[","], self.readings["."])
         undecided = self.readings[decimal] if decimal else np.nan
-        return np.where(self.either, undecided, values)[self.rows]
+        return np.where(self.ambiguous, undecided, values)[self.rows]
 
 
 def decimal_mark(
     column: Numbers, table: Iterable[Numbers], separator: str, stated: str | None
 ) -> str | None:
-    """The mark with which to read cells such as 1,234, or None if nothing settles it."""
-    if not column.either.any():
+    """The mark with which to read cells such as 1,234, or None if nothing settles it.
+
+    The evidence is a list of sets of marks, strongest first: from the column itself and the
+    `stated` option, and then from the whole `table`. The first set that is not empty decides.
+    """
+    if not column.ambiguous.any():
         return "."
-    others = list(table)
-    marks = set().union(*(other.marks() for other in others))
-    groupings = set().union(*(other.groupings() for other in others))
+    columns = list(table)
+    required = set().union(*(each.required_marks() for each in columns))
+    implied = set().union(*(each.implied_marks() for each in columns))
     # Without a sign of decimal commas, a file with commas between its fields has none.
-    if separator in (",", "") and "," not in {*marks, stated}:
-        groupings -= {","}
-    evidence = [column.groupings() & groupings, {stated} if stated else set(), column.marks()]
-    has_commas = (column.readings["."] > column.readings[","])[column.either].any()
+    if separator in (",", "") and "," not in {*required, stated}:
+        implied -= {","}
+    evidence = [
+        column.implied_marks() & implied,
+        {stated} if stated else set(),
+        column.required_marks(),
+    ]
+    has_commas = (column.readings["."] > column.readings[","])[column.ambiguous].any()
     if column.whole:
-        evidence += [groupings, marks]
+        evidence += [implied, required]
         fallback = None if has_commas and separator != "," else "."
     elif separator == ";":  # Semicolons suggest decimal commas, and so points between thousands.
-        evidence += [marks, groupings | {","} if has_commas else groupings]
+        evidence += [required, implied | {","} if has_commas else implied]
         fallback = None if column.has_bare_integers() else "."
     else:
-        evidence += [marks, groupings]
+        evidence += [required, implied]
         fallback = None if has_commas else "."
     found = next(filter(None, evidence), {fallback})
     return found.pop() if len(found) == 1 else None

@@ -29,9 +29,14 @@ MATMULS = {
 
 
 class _Attention(NamedTuple):
+    """Where an attention operator has its arguments."""
+
     query: int
+    """The position of the queries. The keys and the values follow."""
     causal: int
+    """The position of the causal flag, or of the kind of mask."""
     heads_axis: int = 1
+    """1 for tensors of shape [batch, heads, length, width], 2 for [batch, length, heads, width]."""
     window: int | None = None
     """The position of the number of earlier keys that a query sees."""
     packed: tuple[int, int] | None = None
@@ -63,7 +68,7 @@ ATTENTIONS = {
     "flash_attn_3::_flash_attn_backward": _Attention(1, 16, 2, 17, (6, 10), (8, 9)),
 }
 FUSED_ATTENTIONS = ATTENTIONS.keys() - {"aten::scaled_dot_product_attention"}
-"""That one may fall back to matmuls and a softmax, which then speak for themselves."""
+"""The general operator is left out, as it may run matmuls and a softmax, which are read as such."""
 
 _COLLECTIVES = {op.replace("_", ""): op for op in COLLECTIVES}
 _COLLECTIVES |= {"send": "send_recv", "recv": "send_recv"}
@@ -93,6 +98,7 @@ class Call(NamedTuple):
 
 
 def _size(value: Any) -> int:
+    """The value if it is a positive integer of a possible size, and otherwise a `ValueError`."""
     if type(value) is not int or not 0 < value < _LARGEST:
         raise ValueError(value)
     return value
@@ -122,6 +128,7 @@ def matmul(call: Call, kernel_names: str) -> Row:
 
 
 def _recorded(call: Call, position: int | None) -> str:
+    """The value of a scalar argument as text, which is empty if the trace does not have it."""
     present = position is not None and isinstance(call.values, list) and position < len(call.values)
     return str(call.values[position]) if present else ""
 
@@ -131,7 +138,7 @@ def _has_tensor(call: Call, position: int) -> bool:
 
 
 def _unpacked(call: Call, shape: list[int], offsets: int, longest: int) -> list[int]:
-    """Sequences packed end to end as a batch. Their lengths are known only if all are equal."""
+    """The shape, as a batch, of sequences packed end to end. It is known only for equal lengths."""
     batch, length = _size(call.shapes[offsets][0] - 1), _size(int(_recorded(call, longest)))
     if batch * length != _elements(shape[:-2]):
         raise ValueError("packed sequences do not record their lengths")
@@ -143,9 +150,8 @@ def attention(call: Call) -> Row:
     query, key = ([_size(n) for n in call.shapes[layout.query + i]] for i in (0, 1))
     if layout.packed and _has_tensor(call, layout.packed[0]):
         offsets, longest = layout.packed
-        query, key = (
-            _unpacked(call, x, offsets + i, longest + i) for i, x in enumerate((query, key))
-        )
+        query = _unpacked(call, query, offsets, longest)
+        key = _unpacked(call, key, offsets + 1, longest + 1)
     if len(query) != 4 or len(key) != 4 or any(_has_tensor(call, i) for i in layout.paged):
         raise ValueError("the lengths are not recorded")
     heads, length = layout.heads_axis, 3 - layout.heads_axis
@@ -235,5 +241,6 @@ def streaming(call: Call, kernel_names: str) -> Row:
 
 
 def moved(read: float, written: float) -> Row:
+    """An elementwise row that reads and writes so many bytes."""
     _size(math.ceil(read + written))
     return {"op": "elementwise", "bytes_read": math.ceil(read), "bytes_written": math.ceil(written)}

@@ -22,13 +22,13 @@ class Options:
     skip_untimed: bool = False
     fastest: bool = False
     folder: Path = Path()
-    """The file's, in which the configs that its rows name may lie."""
+    """The folder of the file that is read. Model configs that its rows name are looked for here."""
 
     def __post_init__(self) -> None:
         for name in ("time_unit", "time_column", "op"):
             checked(str | None, getattr(self, name), name, "text")
         if self.time_unit is not None and not vocabulary.flop_rate(self.time_unit):
-            vocabulary.microseconds(self.time_unit)
+            vocabulary.microseconds(self.time_unit)  # Raises for an unknown unit.
         checked(Literal[".", ",", None], self.decimal, "--decimal", ". or ,")
         if self.gpus is not None:
             object.__setattr__(self, "gpus", whole_number("--gpus", self.gpus, 1, 2**31))

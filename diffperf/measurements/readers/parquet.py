@@ -1,4 +1,4 @@
-"""Parquet files, whose size once decoded is checked before it is spent."""
+"""Reading Parquet files, with their decoded size checked before memory is spent on it."""
 
 from typing import IO
 

@@ -21,8 +21,8 @@ from diffperf.measurements.table import Table
 from diffperf.models.config import load_model
 from diffperf.models.layers import Model
 
-_MARK = "request_rate"
-"""Both tools write it before anything long."""
+_RATE_KEY = "request_rate"
+"""The key by which a result is recognised. Both tools write it before any long list."""
 _LENGTHS = ("input_lens", "output_lens")
 _WIDEST_SPREAD = 0.99
 _STATED = {
@@ -38,6 +38,7 @@ _OWN_KEYS = re.compile(
     r"(request|total|spec_decode|max_output|max_concurrent)_.*|(random|sharegpt)_(in|out)put_len|"
     r"(in|out)put_lens"
 )
+"""The keys that the tools write themselves. Any other comes from `--metadata`."""
 _SERVER_ARGUMENTS = {"tp_size": "tp", "pp_size": "pp", "dp_size": "dp", "ep_size": "ep"}
 _SERVER_ARGUMENTS |= {"dtype": "dtype", "kv_cache_dtype": "kv_dtype", "version": "version"}
 _NOT_SIMULATED: tuple[str, ...]
@@ -56,11 +57,11 @@ Record = Mapping[str, Any]
 
 
 def recognises(head: bytes, stream: IO[bytes]) -> bool:
-    return _MARK.encode() in head and has_member(stream, _MARK)
+    return _RATE_KEY.encode() in head and has_member(stream, _RATE_KEY)
 
 
 def _number(record: Record, key: str, default: float | None = None) -> float:
-    """Metadata are text, so a number may be too."""
+    """A value as a number from 0 up. It may be text, as all of `--metadata` is."""
     if (value := record.get(key)) is None:
         if default is None:
             raise InputError(f"it has no {key}, which vLLM's and SGLang's benchmarks both write")
@@ -69,7 +70,7 @@ def _number(record: Record, key: str, default: float | None = None) -> float:
         number = math.nan if isinstance(value, bool) else float(value)
     except (TypeError, ValueError, OverflowError):
         number = math.nan
-    if not (0 <= number < 2**53 or (number == math.inf and key == _MARK)):
+    if not (0 <= number < 2**53 or (number == math.inf and key == _RATE_KEY)):
         raise InputError(f"{key} must be a number from 0 up, but is {value!r:.40}")
     return number
 
@@ -86,7 +87,7 @@ def _why_skipped(record: Record) -> str | None:
         return "without output tokens"
     if _number(record, "total_input_vision_tokens", 0):
         return "with images"
-    if record.get(_MARK) == "trace" or record.get("ramp_up_strategy"):
+    if record.get(_RATE_KEY) == "trace" or record.get("ramp_up_strategy"):
         return "whose arrivals follow a trace or a ramp"
     if "decode" in server or server.get("disaggregation_mode") in ("prefill", "decode"):
         return "with separate pools for prefill and decode"
@@ -132,8 +133,8 @@ class _Run:
         server = self.server
         given = {name: server[key] for key, name in _SERVER_ARGUMENTS.items() if server.get(key)}
         tp, dp = (_number(server, key, 1) or 1 for key in ("tp_size", "dp_size"))
-        sharing = dp if server.get("enable_dp_attention") else 1
-        if sharing > 1:  # Then tp_size counts the GPUs of all replicas.
+        attention_replicas = dp if server.get("enable_dp_attention") else 1
+        if attention_replicas > 1:  # Then tp_size counts the GPUs of all replicas.
             given["tp"] = tp / dp
             if _number(server, "ep_size", 1) == 1:
                 self.notes.append(
@@ -146,7 +147,7 @@ class _Run:
         else:  # The server has already divided it among the replicas.
             given["token_budget"] = server["chunked_prefill_size"]
         if running := _number(server, "max_running_requests", 0):
-            given["max_running"] = max(running // sharing, 1)
+            given["max_running"] = max(running // attention_replicas, 1)
         if server.get("speculative_algorithm"):  # Its count includes the token last accepted.
             given["draft_tokens"] = max(_number(server, "speculative_num_draft_tokens", 2) - 1, 1)
         elif drafts := _number(self.record, "spec_decode_num_drafts", 0):
@@ -187,7 +188,10 @@ class _Run:
         return found.format
 
     def _precision(self, named: str | None) -> None:
-        """To a server, `dtype` is that of the activations, whatever the weights are stored in."""
+        """Set the row's precisions. `named` is the one that the checkpoint's name states.
+
+        To a server, `dtype` is that of the activations, whatever the weights are stored in.
+        """
         row = self.row
         quantised = any(kind.formats for kind in self.load(row["model"]).kinds)
         spelling = row.pop("dtype", "auto")
@@ -244,7 +248,7 @@ class _Run:
             self._assume("that no shared prefix was cached", "prefix_tokens")
 
     def _arrivals(self) -> None:
-        row, rate = self.row, _number(self.record, _MARK)
+        row, rate = self.row, _number(self.record, _RATE_KEY)
         limit = _number(self.record, "max_concurrency", 0)
         if not rate:
             raise InputError("request_rate is 0; it must be positive, or inf")
@@ -287,8 +291,12 @@ class _Run:
         self.row["length_spread"] = min(round(spread, 3), _WIDEST_SPREAD)
 
     def _spread_of_ratio(self, ratio: float) -> float:
-        """SGLang draws from `ratio` to 1 times a length, and vLLM within 1 +- `ratio` of it. Older
-        releases of vLLM did as SGLang does, which the mean shows if the stated length is known."""
+        """The `length_spread` that a `random_range_ratio` means.
+
+        SGLang draws lengths from `ratio` to 1 times the stated one, and vLLM from 1 - `ratio` to
+        1 + `ratio` times it. Older releases of vLLM did as SGLang does. They are told apart by a
+        mean length that lies nearer to SGLang's mean than to the stated length.
+        """
         if ratio > 1:
             raise InputError(f"random_range_ratio must be at most 1, but is {ratio:g}")
         from_below = self.of_sglang or ratio == 1

@@ -17,11 +17,8 @@ class Skipped(collections.Counter[str]):
 
     def notes(self, source: str, any_kept: object, *earlier: str) -> tuple[str, ...]:
         """A note for each reason. If no row of the source is kept, they make an error."""
-        counts = (each for each in self.most_common() if each[1])
-        notes = (
-            *earlier,
-            *(f"skipped {counted(count, 'row')} with {why}" for why, count in counts),
-        )
+        counts = [(why, count) for why, count in self.most_common() if count]
+        notes = (*earlier, *(f"skipped {counted(n, 'row')} with {why}" for why, n in counts))
         if not any_kept:
             reasons = "; ".join(notes[:12]) or "it has none"
             raise InputError(f"no row of this {source} can be used: {reasons}")

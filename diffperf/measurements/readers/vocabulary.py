@@ -14,6 +14,7 @@ _T = TypeVar("_T")
 
 
 def _by_spelling(spellings: dict[_T, str]) -> dict[str, _T]:
+    """Turn `{meaning: "one spelling another"}` into a lookup from each spelling to its meaning."""
     return {word: name for name, words in spellings.items() for word in words.split()}
 
 
@@ -95,10 +96,10 @@ _SYNONYMS = _by_spelling(
         "": "num n number of is use size degree mask masked seq sequence attn attention moe",
     }
 )
-_AMBIGUOUS: tuple[str, ...]
-_AMBIGUOUS = ("op", "rows", "flops", "bytes", "cache", "clock", "backend", "layout", "timer")
-_AMBIGUOUS += ("mode", "rule", "key_heads", "key_dim", "value_dim")
-_AMBIGUOUS += ("model", "context", "rate", "requests")
+"""Single words in a header that mean the same. Those under the empty name are fillers."""
+_AMBIGUOUS = {"op", "rows", "flops", "bytes", "cache", "clock", "backend", "layout", "timer"}
+_AMBIGUOUS |= {"mode", "rule", "key_heads", "key_dim", "value_dim"}
+_AMBIGUOUS |= {"model", "context", "rate", "requests"}
 """Names that mean something else with another word beside them, as in `cache_size`."""
 
 
@@ -136,6 +137,7 @@ _TIME_WORDS = {"time", "times", "latency", "lat", "duration", "dur", "runtime", 
 _TIME_FILLERS = {"in", "measured", "kernel", "gpu", "cuda", "device", "exec", "execution", "run"}
 _TIME_FILLERS |= {"step", "iter", "iteration"}
 _STATISTICS = {"median": 1, "p50": 1, "mean": 2, "avg": 2, "average": 2, "min": 3, "wall": 4}
+"""The rank of a time column with such a word: the median is read before the mean, and so on."""
 _LATENCY_WORDS = _by_spelling(
     {"ttft_ms": "ttft timetofirsttoken", "tpot_ms": "tpot timeperoutputtoken"}
 )
@@ -148,9 +150,11 @@ _PER_SECOND = re.compile(
     rf"(?:(?:/|(?<![a-z])per)[\W_]*(?:{'|'.join(MICROSECONDS)})|[kmgtp]flops?|(?<![a-z])(?:mfu|"
     rf"(?:alg|bus)?bw|bandwidth|speedup|[kmg]?hz|[kmgt]i?bp?s|[fqt]ps|{_COUNTED}))(?![a-z])|%"
 )
+"""Any sign of a rate or a ratio in a header, such as `/s`, `busbw`, `tokens_sec` or `%`."""
 _VAGUE_RATE = {"throughput", "rate", "speed", "flops"}
 """Words for a rate that leave its unit open."""
 _TIME_IN = re.compile(rf"({'|'.join(_TIME_WORDS)})\s*/")
+"""The slash in `time / s`, which means "in" and not "per"."""
 _OPS = _by_spelling(
     {
         "gemm": "matmul mm bmm addmm linear batchedgemm",
@@ -203,6 +207,7 @@ def choice(column: str, spelling: str) -> str:
 
 
 def flag(spelling: str) -> bool:
+    """A cell as true or false. `1.0` is true, and `none`, as in a mask of none, is false."""
     word = re.sub(r"[.,]0?$", "", fold(spelling))
     return word != "none" and yes_or_no("the cell", word)
 
@@ -211,11 +216,12 @@ class Meaning(NamedTuple):
     """What a column's header says that it holds."""
 
     name: str
-    """One of `COLUMNS`, `time`, `rate` or a label such as `gpu`; empty if it is unknown."""
+    """One of `COLUMNS`, `time`, `flop_rate` or a label such as `gpu`; empty if it is unknown."""
     rank: int = 0
     """Where columns have the same name, the lowest rank is read."""
     scale: float | None = 1.0
-    """To microseconds, FLOP/s or bytes. None for a time without a unit."""
+    """The factor from the header's unit to microseconds (milliseconds for `LATENCIES`), FLOP/s or
+    bytes. None for a time without a unit."""
 
 
 def _time(parts: list[str]) -> Meaning | None:
@@ -244,7 +250,8 @@ def _latency(parts: list[str]) -> Meaning | None:
 def time_scale(header: str) -> float | None:
     """Microseconds per unit for any header with one unit of time. A bare `s` must end it."""
     parts = words(header)
-    units = {MICROSECONDS.get(word) for word in {*parts} - {"s"} | {*parts[-1:]}} - {None}
+    candidates = [word for word in parts[:-1] if word != "s"] + parts[-1:]
+    units = {MICROSECONDS[word] for word in candidates if word in MICROSECONDS}
     return units.pop() if len(units) == 1 else None
 
 
@@ -279,4 +286,6 @@ def meaning(header: str) -> Meaning:
         return latency
     if name := _BY_GIST.get(_gist(camel)):
         return Meaning(name, 2)
-    return (not is_rate(header) and (_time(parts) or _time(camel))) or Meaning("")
+    if is_rate(header):
+        return Meaning("")
+    return _time(parts) or _time(camel) or Meaning("")
