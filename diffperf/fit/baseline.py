@@ -19,27 +19,26 @@ from diffperf.models.step import Step
 from diffperf.sim.collective import COLLECTIVES
 
 _ROWS = 10_000
+"""The most rows of a family that are fitted."""
 _START = np.log([4e-6, 0.75, 0.8, 2.0])
+"""The logarithms of the overhead in seconds, the two efficiencies and the sharpness."""
 _BOUNDS = np.log([[1e-8, 1e-3, 1e-3, 1.0], [1.0, 4.0, 8.0, 16.0]])
+_USABLE_MEMORY = 0.9
+"""The share of DRAM that a server gives to its weights and its cache."""
 
 
 def _served(hardware: Hardware, step: Step) -> tuple[float, float, float]:
-    """The FLOPs and bytes of a step in which every request that has room gets a token."""
+    """A server's FLOPs, bytes and dtype code in a step that gives each running request a token."""
     rank, length = step.rank(), step.context + step.output_tokens / 2
     weights = footprint.without_cache(step, rank, 0, 0).weights.max()
     cache = footprint.state_bytes(step, rank, length).max()
-    batch = np.clip(
-        (0.9 * float(hardware.dram.capacity) - weights) / cache,
-        1,
-        max(step.traffic.concurrency / step.dp, 1),
-    )
+    with_room = (_USABLE_MEMORY * float(hardware.dram.capacity) - weights) / cache
+    batch = np.clip(with_room, 1, max(step.traffic.concurrency / step.dp, 1))
     token, prompt = (footprint.sequence_flops(step.replace(phase=x)) for x in ("decode", "prefill"))
-    routed = [x for x in step.model.kinds if isinstance(x, Experts)]
-    touched = (
-        1 - (1 - routed[0].top_k / routed[0].experts) ** (batch * rank.expert_replicas)
-        if routed
-        else 1
-    )
+    touched = 1.0  # The share of the weights that some token of the batch needs.
+    if routed := [kind for kind in step.model.kinds if isinstance(kind, Experts)]:
+        missed_by_one_token = 1 - routed[0].top_k / routed[0].experts
+        touched = 1 - missed_by_one_token ** (batch * rank.expert_replicas)
     flops = batch * (token + prompt / step.output_tokens) / step.tp
     return flops, weights * step.pp * touched + batch * cache, step.peak_code
 
@@ -47,9 +46,8 @@ def _served(hardware: Hardware, step: Step) -> tuple[float, float, float]:
 def _limits(hardware: Hardware, table: Table) -> np.ndarray:
     """Each row's seconds at peak compute, and at peak DRAM or link bandwidth."""
     flops, memory_bytes, link_bytes = demand(table)
-    peaks = np.array(hardware.rates()) * float(
-        hardware.sm.count * hardware.sm.clock * hardware.sm.rated_fraction
-    )
+    sm = hardware.sm
+    peaks = np.array(hardware.rates()) * float(sm.count * sm.clock * sm.rated_fraction)
     peak = np.full(len(table), peaks[0])
     for rows, columns in table.columns():
         if "input_tokens" in columns:
@@ -65,7 +63,7 @@ def _limits(hardware: Hardware, table: Table) -> np.ndarray:
             ep, top_k = columns["ep"], columns["top_k"]
             used = np.minimum(columns["experts"], columns["tokens"] * top_k) / ep
             memory_bytes[rows] *= np.maximum(used / np.ceil(top_k / ep), 1)
-        if "op" in columns:
+        if "op" in columns:  # An all-reduce sends its bytes twice.
             link_bytes[rows] *= 1 + (columns["op"] == COLLECTIVES.index("all_reduce"))
     moving = np.where(
         link_bytes > 0,
@@ -76,9 +74,11 @@ def _limits(hardware: Hardware, table: Table) -> np.ndarray:
 
 
 def _log_time(logs: np.ndarray, limits: np.ndarray) -> np.ndarray:
-    sharpness = np.exp(logs[3])
-    bound = np.logaddexp(*(sharpness * (np.log(limits) - logs[1:3, None]))) / sharpness
-    return np.logaddexp(logs[0], bound)
+    """The logarithm of the overhead plus a p-norm of the two `limits` over their efficiencies."""
+    log_overhead, log_efficiencies, sharpness = logs[0], logs[1:3, None], np.exp(logs[3])
+    log_compute, log_moving = np.log(limits) - log_efficiencies
+    log_norm = np.logaddexp(sharpness * log_compute, sharpness * log_moving) / sharpness
+    return np.logaddexp(log_overhead, log_norm)
 
 
 def _fit(limits: np.ndarray, time: np.ndarray) -> np.ndarray:
@@ -100,7 +100,6 @@ def fitted_roofline(
     for family, rows in table.families().items():
         sample = training.families()[family]
         sample = np.random.default_rng(0).permutation(sample)[:_ROWS]
-        time[rows] = np.exp(
-            _log_time(_fit(known[:, sample], training.time[sample]), wanted[:, rows])
-        )
+        logs = _fit(known[:, sample], training.time[sample])
+        time[rows] = np.exp(_log_time(logs, wanted[:, rows]))
     return time

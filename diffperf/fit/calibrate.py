@@ -10,7 +10,7 @@ import numpy as np
 from diffperf.errors import DiffperfWarning, InputError
 from diffperf.files import PathLike
 from diffperf.fit import domain, uncertainty
-from diffperf.fit.choices import CHOICES, better_choices, with_choices
+from diffperf.fit.choices import TILE_CHOICES, better_choices, with_choices
 from diffperf.fit.inputs import measured_table
 from diffperf.fit.loop import Problem, Progress, Target, first_token_target, moving, targets_of
 from diffperf.fit.metrics import HELD_OUT, held_out
@@ -33,6 +33,7 @@ BUNDLED_IMPORTANCE = {
 """The cleanest of the bundled tables have most say in the parameters that all kernels share."""
 
 _ENOUGH_FOR_AN_INTERVAL = 30
+"""A family with fewer rows gets an interval no narrower than the one it had before the fit."""
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -99,7 +100,7 @@ def calibrate(
     for path in parameters or ():
         if note := parameter(path).retired:
             warnings.warn(f"{path} no longer has an effect; {note}", DiffperfWarning, stacklevel=2)
-        elif not parameter(path).fitted and path not in CHOICES:
+        elif not parameter(path).fitted and path not in TILE_CHOICES:
             raise InputError(f"{path} is stated by the datasheet, not fitted; change it instead")
     hardware = load_hardware(hardware)
     rows = measured_table(table, hardware, pool=pool, fitting=True)
@@ -111,18 +112,19 @@ def calibrate(
     if progress:
         progress(0, steps)
     targets = targets_of(training, hardware, None if table is not None else BUNDLED_IMPORTANCE)
-    every = list(targets.values())
+    all_targets = list(targets.values())
     for family, chosen in training.families().items():
-        every += first_token_target(training.take(chosen), targets[family])
-    free = _free(every, training, hardware, parameters)
-    picks = table is not None and "gemm" in training.labels("op")
-    choices = [path for path in CHOICES if picks and (parameters is None or path in parameters)]
+        all_targets += first_token_target(training.take(chosen), targets[family])
+    free = _free_parameters(all_targets, training, hardware, parameters)
+    choices = []
+    if table is not None and "gemm" in training.labels("op"):
+        choices = [path for path in TILE_CHOICES if parameters is None or path in parameters]
     if not free and not choices:
         raise InputError("none of the chosen parameters affects these rows; choose others")
     start = hardware
     if table is None:
         start = hardware.replace({path: PARAMETERS[path].prior or 0 for path in free})
-    problem = Problem(every, start, tuple(free))
+    problem = Problem(all_targets, start, tuple(free))
     problem, values = _solve_with_choices(problem, choices, steps, seed, progress)
     picked = {path: float(problem.start.get(path)) for path in choices}
     changed = {path: value for path, value in picked.items() if value != hardware.get(path)}
@@ -144,7 +146,7 @@ def _held_out_rows(table: Table, share: float) -> np.ndarray:
     return mask
 
 
-def _free(
+def _free_parameters(
     targets: Sequence[Target], table: Table, hardware: Hardware, named: Sequence[str] | None
 ) -> list[str]:
     """The parameters to fit, among those that the rows depend on."""
@@ -153,7 +155,8 @@ def _free(
         return [path for path in free if path in named]
     timers = np.concatenate([np.ravel(getattr(x.work, "timer_code", ())) for x in targets])
     if TIMERS.index("graph") not in timers:
-        # A cost that every launch has is then taken to be the timer's, and not the kernels'.
+        # The rows cannot then tell the timer's cost from a setup cost that all kernels share.
+        # Holding one kernel's setup fixed gives that cost to the timer.
         held = [path for path in free if path.endswith(".setup")][:1]
         free = [path for path in free if path not in held]
     ops = table.labels("op")
@@ -167,7 +170,7 @@ def _free(
 def _solve_with_choices(
     problem: Problem, paths: Sequence[str], steps: int, seed: int, progress: Progress | None
 ) -> tuple[Problem, np.ndarray]:
-    """Pick the library's choices and fit the rest, and again if that favours other choices."""
+    """Pick the library's tiles and fit the rest. Repeat once if the fit favours other tiles."""
     values = fitted_values(problem.start)
     for turn in range(2):
         changes = better_choices(problem.targets, values, paths) if paths else {}
@@ -189,7 +192,8 @@ def conclude(
 ) -> Calibration:
     """Turn a solution into hardware with its fit record, and score it on `test`.
 
-    `targets` are the first of the problem's, by family, and `training` holds their rows.
+    `targets` has one target for each family of `training`. The problem's targets begin with
+    these, and may go on with others, such as power readings, that get no record.
     """
     start = problem.start
     posterior = uncertainty.posterior(problem, values, len(targets))

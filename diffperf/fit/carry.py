@@ -28,10 +28,11 @@ class Outcome(NamedTuple):
     cause: np.ndarray
     """The place in `CAUSES` of the largest stall."""
     utilisation: np.ndarray
-    """Of each of a kernel's resources, along the last axis."""
+    """[row, resource]: how busy each of a kernel's engines, the L2 and the DRAM are."""
     ttft: np.ndarray
+    """Seconds to the first token; NaN unless the row is a server."""
     tokens_per_second: np.ndarray
-    """NaN unless it is a server."""
+    """NaN unless the row is a server."""
 
     @classmethod
     def of(cls, result: Result) -> "Outcome":
@@ -39,9 +40,11 @@ class Outcome(NamedTuple):
         used = [result.counters.get(f"{name}_utilisation", 0 * time) for name in _RESOURCES]
         cause = np.argmax([result.stalls[name] for name in CAUSES], axis=0)
         power = np.asarray(result.energy) / np.where(time > 0, time, 1)
-        serves = hasattr(result, "ttft")
-        served = (getattr(result, name) if serves else np.nan * time for name in cls._fields[-2:])
-        return cls(time, power, cause, np.stack(used, -1), *served)
+        if hasattr(result, "ttft") and hasattr(result, "tokens_per_second"):
+            ttft, tokens_per_second = result.ttft, result.tokens_per_second
+        else:
+            ttft = tokens_per_second = np.full_like(time, np.nan)
+        return cls(time, power, cause, np.stack(used, -1), ttft, tokens_per_second)
 
 
 def shift(first: Outcome, second: Outcome) -> np.ndarray:

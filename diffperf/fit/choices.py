@@ -11,12 +11,12 @@ from diffperf.fit.loop import Target
 from diffperf.fit.rows import CHUNK
 from diffperf.hardware.model import PARAMETERS
 
-CHOICES = {path: spec.choices for path, spec in PARAMETERS.items() if spec.choices}
+TILE_CHOICES = {path: spec.choices for path, spec in PARAMETERS.items() if spec.choices}
 """Which GEMM tiles a library has built: each parameter, and the values that it may take."""
 
 _ROWS = 2 * CHUNK
 _LEAST_GAIN = 20.0
-"""In units of the prior's loss. A smaller gain may be chance."""
+"""How far a change must lower the loss, in the prior's units. A smaller gain may be chance."""
 
 
 def better_choices(
@@ -32,6 +32,7 @@ def better_choices(
         total = 0.0
         for target, rows in zip(targets, samples, strict=True):
             residual = with_choices(target, changes).linearised(values, rows)[0]
+            # Padded to one length, so that JAX compiles the error once.
             error = loss.robust_error(np.resize(residual - np.median(residual), _ROWS))
             total += target.weight * float(np.mean(np.asarray(error)[: len(rows)]))
         return total
@@ -39,7 +40,7 @@ def better_choices(
     present = {path: float(targets[0].hardware.get(path)) for path in paths}
     options = [
         {path: float(x) for path, x in zip(paths, picked, strict=True) if x != present[path]}
-        for picked in itertools.product(*({present[path], *CHOICES[path]} for path in paths))
+        for picked in itertools.product(*({present[path], *TILE_CHOICES[path]} for path in paths))
     ]
     # Each change must earn its place, so one that makes no difference is never made.
     return min(options, key=lambda changes: cost(changes) + _LEAST_GAIN * len(changes))

@@ -25,12 +25,12 @@ from diffperf.workload import Workload
 Progress = Callable[[int, int], None]
 
 _LEARNING_RATE = 0.08
-_FIRST_TOKENS = 0.25
+_FIRST_TOKEN_IMPORTANCE = 0.25
 """Times to first token scatter about four times as much as times per token, and count less."""
 _SETTLING_STEPS = 10
 _SETTLING_ROWS = 16 * CHUNK
 _LARGEST_MOVE = 0.7
-"""Of one coordinate in one Gauss-Newton step."""
+"""The most that one coordinate changes in one Gauss-Newton step."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Target:
     importance: float = 1.0
     is_power: bool = False
     runs: Runs | None = None
-    """Where the rows are whole runs, what linearises them."""
+    """Set if the rows are training or serving runs, which have their own way to a Jacobian."""
 
     @classmethod
     def of(
@@ -69,12 +69,20 @@ class Target:
 
     def only(self, rows: np.ndarray) -> "Target":
         """Some of its rows. Whole runs keep what has been worked out for them."""
-        some = {"measured": self.measured[rows], "groups": self.groups[rows]}
-        runs = self.runs and self.runs.only(rows)
-        return dataclasses.replace(self, work=pick(self.work, rows), runs=runs, **some)  # type: ignore[arg-type]
+        return dataclasses.replace(
+            self,
+            work=pick(self.work, rows),
+            measured=self.measured[rows],
+            groups=self.groups[rows],
+            runs=self.runs.only(rows) if self.runs else None,
+        )
 
     def chunk(self, values: np.ndarray, rows: np.ndarray, exact: bool = True) -> tuple[Any, Any]:
-        """`values` holds the `FITTED` parameters. Where it is NaN, this GPU keeps its own."""
+        """The predicted logarithms of `CHUNK` rows, and their Jacobian.
+
+        `values` holds the `FITTED` parameters. Where it is NaN, this GPU keeps its own. Unless
+        `exact` is set, whole runs may be extrapolated from nearby values.
+        """
         power = np.full(CHUNK, self.is_power)
         values = np.where(np.isnan(values), self.own_values, values)
         values = np.asarray(values, self.hardware.sm.count.dtype)
@@ -104,29 +112,28 @@ def targets_of(
 
 def first_token_target(table: Table, target: Target) -> list[Target]:
     """The times to first token of the servers whose times per token are `target`, if any."""
-    rows = np.flatnonzero(table.serves.all() and table.numbers("ttft_ms") > 0)
-    if not (len(rows) and target.runs):
+    if not (target.runs and table.serves.all()):
         return []
-    measured = np.log(table.numbers("ttft_ms") * 1e-3)
-    first = {"measured": measured, "runs": target.runs._replace(figure=1)}
-    return [
-        dataclasses.replace(target, **first, importance=_FIRST_TOKENS * target.importance).only(
-            np.asarray(rows)
-        )
-    ]  # type: ignore[arg-type]
+    seconds = table.numbers("ttft_ms") * 1e-3
+    if not len(rows := np.flatnonzero(seconds > 0)):
+        return []
+    first_tokens = dataclasses.replace(
+        target,
+        measured=np.log(seconds),
+        runs=target.runs.first_tokens(),
+        importance=_FIRST_TOKEN_IMPORTANCE * target.importance,
+    )
+    return [first_tokens.only(rows)]
 
 
 def moving(targets: Sequence[Target], pinned: bool = False) -> tuple[str, ...]:
-    """The fitted parameters that these rows depend on, with or without the `pinned` ones.
-
-    The rows' models compile side by side.
-    """
+    """The fitted parameters that these rows depend on, with or without the `pinned` ones."""
 
     def moved(target: Target) -> np.ndarray:
         rows = target.sample(4 * CHUNK, np.random.default_rng(0))
         return np.abs(target.linearised(target.own_values, rows)[1]).max(axis=0) > 1e-5
 
-    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:  # Two targets compile at once.
         moves = np.any(list(pool.map(moved, targets)), axis=0)
     paths = itertools.compress(FITTED, moves)
     return tuple(path for path in paths if pinned or not PARAMETERS[path].pinned)
@@ -143,16 +150,18 @@ class Problem:
 
     @property
     def columns(self) -> np.ndarray:
+        """The free parameters' indices in `FITTED`, and so in a Jacobian."""
         return np.array([FITTED.index(path) for path in self.free], int)
 
     @property
     def spread(self) -> np.ndarray:
+        """The prior's standard deviation of each free parameter's logarithm."""
         return np.array([PARAMETERS[path].spread for path in self.free])
 
     def solve(self, steps: int, seed: int, progress: Progress | None = None) -> np.ndarray:
         """The `FITTED` parameters at the least loss; NaN for those that are not free."""
         report = progress or (lambda done, total: None)
-        total = steps * 3 // 2
+        total = steps * 3 // 2  # Settling is reported as the last third.
         search = _Search(self, np.random.default_rng(seed))
         coordinates = search.descend(steps, lambda step: report(step, total))
         coordinates = search.settle(
@@ -197,32 +206,33 @@ class _Search:
             change, state = optimiser.update(gradient, state)
             return optax.apply_updates(coordinates, change), state
 
+        weights = [target.weight for target in self.problem.targets]
         coordinates, state = self.start, optimiser.init(self.start)
         for step in range(steps):
-            values, pulls = self.values(coordinates), []
-            for target in self.problem.targets:
-                rows = target.sample(CHUNK, self.random)
-                padded, mask = np.resize(rows, CHUNK), np.arange(CHUNK) < len(rows)
-                pulls.append(
-                    _pull(*target.chunk(values, padded, False), target.measured[padded], mask)
-                )
-            weights = [target.weight for target in self.problem.targets]
-            coordinates, state = update(
-                coordinates, state, (weights @ np.array(pulls))[self.columns]
-            )
+            values = self.values(coordinates)
+            gradients = [self._minibatch_gradient(each, values) for each in self.problem.targets]
+            by_log = (weights @ np.array(gradients))[self.columns]
+            coordinates, state = update(coordinates, state, by_log)
             report(step)
         return np.asarray(coordinates)
+
+    def _minibatch_gradient(self, target: Target, values: np.ndarray) -> Array:
+        """The gradient of one family's loss by the logarithms of the `FITTED` parameters."""
+        rows = target.sample(CHUNK, self.random)
+        padded, mask = np.resize(rows, CHUNK), np.arange(CHUNK) < len(rows)
+        predicted, jacobian = target.chunk(values, padded, exact=False)
+        return _gradient_by_parameter(predicted, jacobian, target.measured[padded], mask)
 
     def settle(self, coordinates: np.ndarray, report: Callable[[int], None]) -> np.ndarray:
         """Levenberg-Marquardt steps, which follow the narrow valleys that Adam crawls along."""
         samples = [target.sample(_SETTLING_ROWS, self.random) for target in self.problem.targets]
-        current, damping = self._expand(coordinates, samples), 1e-3
+        current, damping = self._quadratic_model(coordinates, samples), 1e-3
         for step in range(_SETTLING_STEPS):
             value, gradient, hessian = current
             damped = hessian + np.diag(damping * np.diag(hessian) + 1e-3)
             move = np.clip(np.linalg.solve(damped, -gradient), -_LARGEST_MOVE, _LARGEST_MOVE)
             moved = (coordinates + move).astype(coordinates.dtype)
-            trial = self._expand(moved, samples)
+            trial = self._quadratic_model(moved, samples)
             if trial[0] < value:
                 coordinates, current, damping = moved, trial, damping / 5
             else:
@@ -230,7 +240,7 @@ class _Search:
             report(step)
         return coordinates
 
-    def _expand(
+    def _quadratic_model(
         self, coordinates: np.ndarray, samples: Sequence[np.ndarray]
     ) -> tuple[float, np.ndarray, np.ndarray]:
         """The loss, its gradient and its Gauss-Newton Hessian."""
@@ -240,24 +250,26 @@ class _Search:
         for target, rows in zip(self.problem.targets, samples, strict=True):
             residual, jacobian = target.linearised(values, rows)
             jacobian = jacobian[:, self.columns] * slope
-            residual, measured = (
-                np.resize(residual, _SETTLING_ROWS),
-                np.resize(target.measured[rows], _SETTLING_ROWS),
-            )
+            # Padded to one length, so that the loss compiles once.
+            measured = np.resize(target.measured[rows], _SETTLING_ROWS)
+            predicted = np.resize(residual, _SETTLING_ROWS) + measured
             mask = np.arange(_SETTLING_ROWS) < len(rows)
-            family, by_row, curvature = jax.device_get(_terms(residual + measured, measured, mask))
-            value = value + target.weight * float(family)
+            family_loss, by_row, curvature = jax.device_get(_loss_terms(predicted, measured, mask))
+            value = value + target.weight * float(family_loss)
             gradient = gradient + target.weight * by_row[mask] @ jacobian
             hessian += target.weight / len(rows) * (jacobian.T * curvature[mask]) @ jacobian
         return value, gradient, hessian
 
 
 @jax.jit
-def _pull(predicted: Array, jacobian: Array, measured: Array, mask: Array) -> Array:
+def _gradient_by_parameter(
+    predicted: Array, jacobian: Array, measured: Array, mask: Array
+) -> Array:
     return jax.grad(loss.family_loss)(predicted, measured, mask) @ jacobian
 
 
 @jax.jit
-def _terms(predicted: Array, measured: Array, mask: Array) -> tuple[Array, Array, Array]:
+def _loss_terms(predicted: Array, measured: Array, mask: Array) -> tuple[Array, Array, Array]:
+    """A family's loss, and its gradient and curvature by each row's prediction."""
     value, gradient = jax.value_and_grad(loss.family_loss)(predicted, measured, mask)
     return value, gradient, loss.curvature(predicted - measured)

@@ -36,6 +36,7 @@ def family_loss(predicted: Array, measured: Array, mask: Array) -> Array:
     """The mean robust error plus 1 - Pearson r, over the log times that `mask` selects."""
     residual = predicted - measured
     error = jnp.sum(mask * robust_error(residual)) / jnp.maximum(mask.sum(), 1)
+    # Outliers count for little in the correlation too.
     weight = mask / (1 + (jax.lax.stop_gradient(residual) / _OUTLIER) ** 4)
     weight = weight / jnp.maximum(weight.sum(), 1e-9)
     x, y = predicted - weight @ predicted, measured - weight @ measured

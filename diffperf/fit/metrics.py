@@ -33,9 +33,10 @@ def held_out(table: Table, share: float = HELD_OUT) -> np.ndarray:
     """
     if not 0 <= share < 1:
         raise InputError(f"the held-out share must be from 0 to below 1, but got {share}")
-    place = table.group_hash()
-    mask = place < share
-    for rows in table.families().values() if share else ():
-        mask[rows] |= place[rows] == place[rows].min()
-        mask[rows] &= place[rows] < place[rows].max()
+    hashes = table.group_hash()
+    mask = hashes < share
+    if share:
+        for rows in table.families().values():
+            mask[rows] |= hashes[rows] == hashes[rows].min()
+            mask[rows] &= hashes[rows] < hashes[rows].max()
     return mask

@@ -40,16 +40,18 @@ class Prediction(Shown):
     table: Table
     time: np.ndarray
     low: np.ndarray
+    """The lower end of the 90% interval of what a measurement would give."""
     high: np.ndarray
-    """With `low`, the 90% interval of what a measurement would give."""
+    """The upper end of that interval."""
     bottleneck: np.ndarray
     outside: np.ndarray
     """Which of shape, dtype, conditions and hardware the fit has not seen; empty if none."""
     power: np.ndarray | None = None
     """The board's mean watts."""
     ttft: np.ndarray | None = None
+    """A server's time to the first token; NaN in other rows. Its `time` is per output token."""
     tokens_per_second: np.ndarray | None = None
-    """Of the rows that are servers, whose `time` is that per output token."""
+    """A server's output tokens a second; NaN in other rows."""
 
     def to_table(self) -> Table:
         """The rows with `predicted_us`, `low_us`, `high_us`, `bottleneck` and `outside`, and with
@@ -94,17 +96,16 @@ def predict(
     else:
         outcome, high = carry(table, load_hardware(measured_on), hardware)
         low = -high
-    time, bottleneck = outcome.time, np.array(CAUSES, dtype=object)[outcome.cause]
-    interval = time * np.exp(low), time * np.exp(high)
     return Prediction(
         table,
-        time,
-        *interval,
-        bottleneck,
-        outside,
-        outcome.power,
-        outcome.ttft,
-        outcome.tokens_per_second,
+        time=outcome.time,
+        low=outcome.time * np.exp(low),
+        high=outcome.time * np.exp(high),
+        bottleneck=np.array(CAUSES, dtype=object)[outcome.cause],
+        outside=outside,
+        power=outcome.power,
+        ttft=outcome.ttft,
+        tokens_per_second=outcome.tokens_per_second,
     )
 
 
@@ -163,6 +164,7 @@ def speedup(
 def _library_half_width(
     baseline: Hardware, candidate: Hardware, workload: Workload, shape: tuple[int, ...]
 ) -> np.ndarray:
+    """The 90% half-width of the log speedup, for any workload but a profiled kernel."""
     first, second = (_log_slopes(hw, workload, shape) for hw in (baseline, candidate))
     if baseline.origin.fit == candidate.origin.fit:
         variance = _variance(baseline, {path: first[path] - second[path] for path in FITTED})
@@ -178,7 +180,10 @@ def _library_half_width(
 
 
 def _variance(hardware: Hardware, slopes: dict[str, np.ndarray]) -> np.ndarray:
-    """Of a quantity with these slopes. A parameter that no fit covers has its prior's spread."""
+    """The variance of a quantity with these slopes by the fitted parameters' logarithms.
+
+    A parameter that no fit covers has its prior's spread.
+    """
     fit = hardware.origin.fit
     known = list(fit.parameters) if fit else []
     variance = sum(

@@ -23,7 +23,9 @@ FITTED = tuple(path for path, spec in PARAMETERS.items() if spec.fitted and not 
 """The parameters that calibration can move, in the order of a Jacobian's columns."""
 
 CHUNK = 512
+"""The rows in one call of `linearise`, and so in a minibatch."""
 _FORWARD_CHUNK = 4096
+"""The rows in one simulation without derivatives."""
 
 
 def pick(work: Workload, rows: np.ndarray | Array) -> Workload:
@@ -31,7 +33,10 @@ def pick(work: Workload, rows: np.ndarray | Array) -> Workload:
 
 
 def in_chunks(function: Callable[[np.ndarray], Any], count: int, chunk: int) -> Any:
-    """Call `function` on `chunk` row indices at a time, and join what it returns."""
+    """Call `function` on `chunk` row indices at a time, and join what it returns.
+
+    The last chunk is filled up by repeating the last row.
+    """
     starts = range(0, count, chunk)
     parts = [function(np.minimum(np.arange(i, i + chunk), count - 1)) for i in starts]
     return jax.tree.map(lambda *pieces: np.concatenate(pieces)[:count], *parts)
@@ -65,11 +70,11 @@ def require_stated_room(hardware: Hardware, work: Workload, rows: np.ndarray) ->
         len(stated),
         _FORWARD_CHUNK,
     )
-    for index in stated[np.isinf(time)][:1]:
-        try:
-            simulate(hardware, pick(work, index))
+    if len(too_large := stated[np.isinf(time)]):
+        try:  # On its own, the row raises an error that gives the reason.
+            simulate(hardware, pick(work, too_large[0]))
         except InputError as error:
-            raise InputError(f"row {rows[index] + 1}: {error}") from None
+            raise InputError(f"row {rows[too_large[0]] + 1}: {error}") from None
 
 
 def fitted_values(hardware: Hardware) -> np.ndarray:

@@ -6,6 +6,7 @@ The posterior is approximated as normal in the parameters' logarithms, around th
 import dataclasses
 
 import numpy as np
+from scipy.linalg import block_diag
 from scipy.sparse.csgraph import connected_components
 from scipy.special import stdtrit
 
@@ -25,6 +26,7 @@ _ROBUST_VARIANCE = 1.3
 _IDENTIFIED = 0.5
 """Rows identify a parameter if they narrow its prior to this share or less."""
 _CONFOUNDED = 0.85
+"""Two parameters whose errors correlate more than this cannot be told apart."""
 _AT_BOUND = 0.02
 """Within this share of its range, on a log scale, a parameter sits at its bound."""
 
@@ -38,7 +40,10 @@ class Posterior:
 
 
 def posterior(problem: Problem, values: np.ndarray, families: int) -> Posterior:
-    """Around a solution. The first `families` targets get an interval of their error."""
+    """The posterior around the solution `values`.
+
+    The first `families` of the problem's targets also get an interval of their error.
+    """
     precision = np.diag(problem.spread**-2.0)
     samples = []
     for target in problem.targets:
@@ -54,8 +59,8 @@ def posterior(problem: Problem, values: np.ndarray, families: int) -> Posterior:
     covariance = np.linalg.inv(precision)
 
     intervals = [
-        _interval(_left_out(*each, covariance), len(np.unique(each[2])))
-        for each in samples[:families]
+        _interval(_left_out(residual, scaled, groups, covariance), len(np.unique(groups)))
+        for residual, scaled, groups in samples[:families]
     ]
 
     estimates = {}
@@ -78,16 +83,16 @@ def _left_out(
 ) -> np.ndarray:
     """To first order, the residuals that each group would have in a fit without it."""
     unseen, precision = np.zeros_like(residual), np.linalg.inv(covariance)
-    for rows in np.split(np.argsort(groups), np.flatnonzero(np.diff(np.sort(groups))) + 1):
-        own = scaled[rows]
-        if len(rows) < len(covariance):  # The same correction, through the smaller matrix.
-            unseen[rows] = np.linalg.solve(
-                np.eye(len(rows)) - own @ covariance @ own.T, residual[rows]
-            )
+    group_starts = np.flatnonzero(np.diff(np.sort(groups))) + 1
+    for rows in np.split(np.argsort(groups), group_starts):
+        jacobian, errors = scaled[rows], residual[rows]
+        # The two forms are equal by the Woodbury identity. Each solves the smaller system.
+        if len(rows) < len(covariance):
+            leverage = jacobian @ covariance @ jacobian.T
+            unseen[rows] = np.linalg.solve(np.eye(len(rows)) - leverage, errors)
         else:
-            unseen[rows] = residual[rows] + own @ np.linalg.solve(
-                precision - own.T @ own, own.T @ residual[rows]
-            )
+            move = np.linalg.solve(precision - jacobian.T @ jacobian, jacobian.T @ errors)
+            unseen[rows] = errors + jacobian @ move
     return unseen
 
 
@@ -114,7 +119,5 @@ def merged(previous: FitRecord | None, new: Posterior) -> tuple[dict[str, Estima
         return new.estimates, new.covariance
     kept = [i for i, path in enumerate(previous.parameters) if path not in new.estimates]
     old = {path: e for path, e in previous.parameters.items() if path not in new.estimates}
-    covariance = np.zeros((len(old) + len(new.estimates),) * 2)
-    covariance[: len(old), : len(old)] = previous.covariance_matrix()[np.ix_(kept, kept)]
-    covariance[len(old) :, len(old) :] = new.covariance
-    return old | new.estimates, covariance
+    old_covariance = previous.covariance_matrix()[np.ix_(kept, kept)]
+    return old | new.estimates, block_diag(old_covariance, new.covariance)
