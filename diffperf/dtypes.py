@@ -11,10 +11,11 @@ WEIGHTS_ONLY = ("int4", "mxfp4")
 COMPUTED = tuple(name for name in DTYPES if name not in WEIGHTS_ONLY)
 
 _SCALE_BYTES = {"fp8_block": 4 / 128**2, "fp4": 1 / 16, "mxfp4": 1 / 32, "int4": 2.5 / 128}
-"""An fp32 for each block of 128 x 128; a byte for every 16 or 32 weights; and an fp16 with a 4-bit
-zero point for every 128. One scale for a whole row counts as nothing."""
+"""Bytes of scales per weight. fp8_block has an fp32 for each block of 128 x 128, fp4 and mxfp4 a
+byte for every 16 and 32 weights, and int4 an fp16 and a 4-bit zero point for every 128. One scale
+for a whole row counts as nothing."""
 STORED_BYTES = {name: width + _SCALE_BYTES.get(name, 0) for name, width in BYTES.items()}
-"""Of one stored weight, with its share of the scales."""
+"""The bytes of one stored weight, with its share of the scales."""
 
 _SPELLINGS = {
     "fp32": "float32 float f32 single",
@@ -43,6 +44,7 @@ _WIDTHS = {word: float(width) for width, words in _ONLY_MOVED.items() for word i
 
 
 def _word(spelling: object) -> str:
+    """A type's name in lower case, without its namespace or separators."""
     text = str(getattr(spelling, "__name__", spelling)).strip().lower()
     word = text.replace("::", ".").rpartition(".")[2]
     return word.replace("_", "").replace("-", "").replace(" ", "")

@@ -23,12 +23,17 @@ MAX_DOCUMENT_BYTES = 16 * 2**20
 _LONGEST_PATH, _LONGEST_NAME = 4000, 255
 _ENCODINGS = ["utf_32", "utf_16", "utf_8", "cp1252", "latin_1", "utf_16_le", "utf_16_be"]
 _WRITE_BITS = stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH
-_PLUS = re.compile(
-    r'''("""(?s:\\.|[^\\])*?(?:"{3,5}|\Z)|"(?:\\.|[^"\\\n])*+"?|'''
-    r"'{3}(?s:.)*?(?:'{3,5}|\Z)|'[^'\n]*'?|#.*)"
-    r"|(?<=[=\[,\s])\+\d[\w.+-]*"
+_STRING_OR_COMMENT = "|".join(
+    (
+        r'"""(?s:\\.|[^\\])*?(?:"{3,5}|\Z)',
+        r'"(?:\\.|[^"\\\n])*+"?',
+        r"'''(?s:.)*?(?:'{3,5}|\Z)",
+        r"'[^'\n]*'?",
+        r"#.*",
+    )
 )
-"""A TOML number with a plus sign, or (in group 1) a string or comment that may seem to hold one."""
+"""TOML's four kinds of string, closed or not, and its comments."""
+_NUMBER_WITH_PLUS = r"(?<=[=\[,\s])\+\d[\w.+-]*"
 
 _roles: ContextVar[dict[tuple[int, int], str] | None] = ContextVar("roles", default=None)
 """Whether each file that the running command has touched is an input or an output."""
@@ -57,6 +62,7 @@ def decode(data: bytes) -> str:
     from charset_normalizer import from_bytes
 
     def oddness(match: Any) -> tuple[int, int]:
+        """How many characters are not ASCII, and then how late the encoding is in our list."""
         start = data[:4096].decode(match.encoding, "ignore")
         return len(re.findall(r"[^\x01-\x7f]", start)), _ENCODINGS.index(match.encoding)
 
@@ -67,7 +73,14 @@ def decode(data: bytes) -> str:
     return str(min(found, key=oddness))
 
 
+def _quote_numbers_with_plus(toml: str) -> str:
+    """Turn `+5` into `"+5"`, outside strings and comments. The parser would drop the sign."""
+    pattern = f"(?P<unchanged>{_STRING_OR_COMMENT})|{_NUMBER_WITH_PLUS}"
+    return re.sub(pattern, lambda found: found["unchanged"] or f'"{found[0]}"', toml)
+
+
 def _without_collisions(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A JSON object's members. A key may be repeated only with the same value."""
     table: dict[str, Any] = {}
     for key, value in pairs:
         if table.setdefault(key, value) is not value and table[key] != value:
@@ -85,7 +98,7 @@ def _parse(text: str, suffix: str) -> dict[str, Any]:
         if is_json:
             document = json.loads(text, object_pairs_hook=_without_collisions)
         else:
-            document = tomllib.loads(_PLUS.sub(lambda found: found[1] or f'"{found[0]}"', text))
+            document = tomllib.loads(_quote_numbers_with_plus(text))
     except InputError:
         raise
     except RecursionError:
@@ -141,6 +154,7 @@ def resuming() -> Iterator[None]:
 
 
 def _claim(path: PathLike, status: os.stat_result, role: str) -> None:
+    """Record a file as an `input` or an `output`, and raise if it is already the other."""
     roles = _roles.get()
     if roles is None or not stat.S_ISREG(status.st_mode):
         return

@@ -40,7 +40,9 @@ FLOPS = FLOP / second = OPS = Flops = flops
 cycle = [cycle] = clk
 """
 _NUMBER = r"[+-]?(?:[1-9]\d{0,2}(?:,\d{3})+|\d[\d_]*|(?=\.\d))(?:\.\d*)?(?:[eE][+-]?\d+)?"
-_QUANTITY = re.compile(rf"({_NUMBER})\s*((?:[^\W\d_]+(?:\^?[23])?\s*/\s*)*[^\W\d_]+(?:\^?[23])?)?")
+_UNIT = r"[^\W\d_]+(?:\^?[23])?"
+"""Letters, perhaps squared or cubed, as in `mm2`."""
+_QUANTITY = re.compile(rf"(?P<number>{_NUMBER})\s*(?P<unit>(?:{_UNIT}\s*/\s*)*{_UNIT})?")
 _PREFIXES = {-4: "p", -3: "n", -2: "u", -1: "m", 0: "", 1: "k", 2: "M", 3: "G", 4: "T", 5: "P"}
 
 
@@ -66,12 +68,12 @@ def parse_quantity(value: object, unit: str, what: str) -> float:
     elif isinstance(value, str) and (
         match := _QUANTITY.fullmatch(value.strip()[:200].replace("\u00b2", "2"))
     ):
-        number = float(match[1].replace(",", "").replace("_", ""))
-        if match[2] and not unit:
+        number = float(match["number"].replace(",", "").replace("_", ""))
+        if match["unit"] and not unit:
             raise InputError(f"{what} is a plain number, but got {value!r}; drop the unit")
-        if match[2]:
+        if match["unit"]:
             try:
-                number *= _factor(match[2], unit)
+                number *= _factor(match["unit"], unit)
             except Exception:  # Pint raises several unrelated types for a bad unit.
                 raise InputError(
                     f"{what} needs a unit that converts to {unit}, but got {value!r} "
@@ -97,5 +99,7 @@ def format_quantity(value: float, unit: str) -> str:
         return f"{value / 1024**power:.4g} {'KMGT'[power - 1]}iB"
     if not unit or "cycle" in unit or "2" in unit or value == 0 or not math.isfinite(value):
         return f"{value:.4g} {unit}".rstrip()
-    power = min(max(int(math.log10(abs(value) * 1.00001) // 3), -4), 0 if unit == "s" else 5)
+    # The nudge gives a value that rounding left just under 1,000 the next prefix.
+    power = int(math.log10(abs(value) * 1.00001) // 3)
+    power = min(max(power, min(_PREFIXES)), 0 if unit == "s" else max(_PREFIXES))
     return f"{value / 1000.0**power:.4g} {_PREFIXES[power]}{unit}"
