@@ -2,7 +2,7 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, overload
 
 import equinox as eqx
 import jax
@@ -15,16 +15,17 @@ from diffperf.hardware.model import Hardware
 # Importing a model registers it with `evaluate`.
 from diffperf.kernels import families  # noqa: F401
 from diffperf.kernels.base import Kernel
-from diffperf.models.result import row_by_row, run_step
+from diffperf.models.result import StepResult, row_by_row, run_step
 from diffperf.models.step import Step
 from diffperf.program import Program
 from diffperf.serving.server import require_fit, serve_step
-from diffperf.sim import network, timeline  # noqa: F401
+from diffperf.sim import network  # noqa: F401
 from diffperf.sim.compiling import inside_jit
 from diffperf.sim.dispatch import broadcasting, common_shape, evaluate
 from diffperf.sim.folding import constants, specialised
 from diffperf.sim.result import Result
 from diffperf.sim.stages import as_stage, run_stage
+from diffperf.sim.timeline import ProgramResult
 from diffperf.sim.vectorising import are_many
 from diffperf.workload import Workload, traced
 
@@ -46,6 +47,12 @@ def _step(step: Step, hw: Hardware, smooth: bool) -> Result:
     return (serve_step if step.phase == "serve" else run_step)(step, hw, smooth)
 
 
+@overload
+def simulate(hardware: Hardware, workload: Step, *, smooth: bool = False) -> StepResult: ...
+@overload
+def simulate(hardware: Hardware, workload: Program, *, smooth: bool = False) -> ProgramResult: ...
+@overload
+def simulate(hardware: Hardware, workload: Workload, *, smooth: bool = False) -> Result: ...
 def simulate(hardware: Hardware, workload: Workload, *, smooth: bool = False) -> Result:
     """Simulate a kernel, a collective, a program or a model step.
 

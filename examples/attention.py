@@ -5,6 +5,8 @@ the paper's ablation (Shah et al., arXiv 2407.08608, table 2), which measures 66
 warp group's softmax overlaps its own matrix products, and 582 when it does not.
 """
 
+from typing import Any
+
 import diffperf as dp
 
 TILE, HEAD_DIM, BYTES = 128, 128, 2
@@ -18,12 +20,14 @@ WGMMA_LATENCY = 64
 """An estimate of the cycles in which a product's last results drain: the length of one wgmma."""
 
 
-def attention(batch=4, length=8448, heads=16, overlap=True):
+def attention(
+    batch: int = 4, length: int = 8448, heads: int = 16, overlap: bool = True
+) -> dp.TileKernel:
     scores, tile_bytes = TILE * TILE, TILE * HEAD_DIM * BYTES
 
-    def product(name, **waits):
+    def product(name: str, **waits: Any) -> dp.Slot:
         # Each of the two warp groups reads the whole of the keys, or of the values.
-        costs = {"efficiency": WGMMA_EFFICIENCY, "shared_bytes": 2 * tile_bytes}
+        costs: dict[str, Any] = {"efficiency": WGMMA_EFFICIENCY, "shared_bytes": 2 * tile_bytes}
         costs["delay"] = WGMMA_LATENCY
         return dp.Slot(name, "tensor", 2 * scores * HEAD_DIM, **costs, **waits)
 

@@ -5,6 +5,7 @@ It ends with a gradient, which says what a chip would need more of to run this k
 
 import jax
 import jax.numpy as jnp
+from jax import Array
 
 import diffperf as dp
 
@@ -13,7 +14,7 @@ UNPACK_INSTRUCTIONS = 1.5
 """For each weight: a mask, a subtraction and a scaling handle two at a time."""
 
 
-def dequantising_gemm(m, n=16384, k=8192):
+def dequantising_gemm(m: Array | int, n: int = 16384, k: int = 8192) -> dp.TileKernel:
     tile_m = jnp.clip(8 * jnp.ceil(m / 8), 8, 128)
     weights, inputs = TILE_N * TILE_K, tile_m * TILE_K
     stage = weights / 2 + inputs * 2

@@ -5,6 +5,7 @@ memory, computes that band from there, and stores it.
 """
 
 import numpy as np
+from jax.typing import ArrayLike
 
 import diffperf as dp
 
@@ -13,7 +14,7 @@ WIDTH, BAND, STRIP = 256, 8, 8192
 BYTES = 4
 
 
-def stencil(size=16384, stages=2):
+def stencil(size: int = 16384, stages: ArrayLike = 2) -> dp.TileKernel:
     points, with_halo = BAND * WIDTH, (BAND + 2) * (WIDTH + 2)
     return dp.TileKernel(
         loop=[

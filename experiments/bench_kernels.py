@@ -9,6 +9,8 @@ import functools
 import subprocess
 import sys
 import time
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import numpy as np
@@ -65,7 +67,7 @@ result = {"times": times, "rate": len(inputs) / min(passes)}
 """
 
 
-def best_times(*calls):
+def best_times(*calls: Callable[[], Any]) -> np.ndarray:
     """The least time of each call. They take turns, so that they meet the same machine."""
     best = np.full(len(calls), np.inf)
     for _ in range(REPEATS):
@@ -76,13 +78,13 @@ def best_times(*calls):
     return best
 
 
-def measure_diffperf(work):
+def measure_diffperf(work: dp.Gemm) -> tuple[float, list[list[str]]]:
     """Its GEMMs per second, and lines about what its cost does and does not depend on."""
     h100, b200 = dp.load_hardware("h100"), dp.load_hardware("b200")
-    traces = []
+    traces: list[None] = []
 
     @jax.jit
-    def forward(hardware, gemms):
+    def forward(hardware: dp.Hardware, gemms: dp.Gemm) -> jax.Array:
         traces.append(None)
         return dp.simulate(hardware, gemms).time
 
@@ -112,13 +114,13 @@ def measure_diffperf(work):
         ],
         ["The whole result (stalls, energy, mapping), over time alone", f"{whole / plain:.2f}"],
         ["Sizes of 2^20, over sizes of 16", f"{large / small:.2f}"],
-        ["Compilations, over three sets of sizes and two GPUs", len(traces)],
+        ["Compilations, over three sets of sizes and two GPUs", str(len(traces))],
         ["First call, with compilation", f"{compiling:.1f} s"],
         ["`diffperf --help`", f"{helping:.2f} s"],
     ]
 
 
-def stage_shares(work):
+def stage_shares(work: dp.Gemm) -> list[list[str]]:
     """Each stage's share of the time of a whole result. `jax.jit` drops what is not returned, so
     a stage costs the time that returning its output adds."""
     stages = {
@@ -134,28 +136,29 @@ def stage_shares(work):
     return [[name, f"{share:.0%}"] for name, share in zip(stages, shares, strict=True)]
 
 
-def roofline(shapes):
+def roofline(shapes: np.ndarray) -> dict[str, Any]:
     """The longer of a GEMM's FLOPs and its bytes at the datasheet's rates, in NumPy."""
     h100 = dp.load_hardware("h100")
     peak, bandwidth = float(h100.peak("bf16")), float(h100.dram.bandwidth)
     m, n, k = np.ascontiguousarray(shapes[np.arange(BATCH) % ROWS].T, np.float32)
 
-    def times():
+    def times() -> np.ndarray:
         return np.maximum(m * n * k * (2 / peak), (m * k + n * k + m * n) * (2 / bandwidth))
 
     return {"times": times()[:ROWS], "rate": BATCH / best_times(times)[0]}
 
 
-def main():
+def main() -> None:
     table = bundled.load("h100")
     table = table.take(table.families()["gemm_bf16"])
     rows = np.random.default_rng(0).choice(np.flatnonzero(held_out(table)), ROWS, replace=False)
     table = table.take(rows)
     ((_, work),) = table.workloads()
+    assert isinstance(work, dp.Gemm)
     shapes = np.stack([work.m, work.n, work.k], axis=1).astype(int)
 
     rate, costs = measure_diffperf(work)
-    runs = {"diffperf": {"times": dp.predict(table).time, "rate": rate}}
+    runs: dict[str, Any] = {"diffperf": {"times": dp.predict(table).time, "rate": rate}}
     runs["A roofline in NumPy"] = roofline(shapes)
     runs |= {name: run_peer(needs, code + _TIMING, shapes) for name, (needs, code) in PEERS.items()}
 

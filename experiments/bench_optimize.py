@@ -11,6 +11,7 @@ import argparse
 import os
 import time
 from collections.abc import Callable
+from typing import Any
 
 import cma
 import jax
@@ -57,7 +58,8 @@ class Judge:
 
 def random_search(judge: Judge, calls: int) -> np.ndarray:
     """The objective of each design that was simulated."""
-    random, times = np.random.default_rng(0), []
+    random = np.random.default_rng(0)
+    times: list[np.ndarray] = []
     waiting = np.empty((0, judge.size), np.float32)
     while len(times) * RANDOM_BATCH < calls:
         while len(waiting) < RANDOM_BATCH:
@@ -72,7 +74,8 @@ def cma_search(
     judge: Judge, seed: int, enough: Callable[[int, float], bool], diagonal: bool = False
 ) -> np.ndarray:
     """Rows of (calls, seconds, best objective), restarting whenever CMA-ES converges."""
-    start, calls, best, history, strategy = time.perf_counter(), 0, np.inf, [], None
+    start, calls, best, strategy = time.perf_counter(), 0, np.inf, None
+    history: list[tuple[int, float, float]] = []
     while not enough(calls, time.perf_counter() - start):
         if strategy is None or strategy.stop():
             options = {"bounds": [0, 1], "verbose": -9, "tolfun": 1e-5}
@@ -108,21 +111,24 @@ def main() -> None:
     judge = Judge(first, Problem(study.hardware, study.mix(), study.bounds(), {}, True))
     _, rival_cold = timed(cma_search, judge, 0, lambda done, _: done > 0)
     spare = max(cold - rival_cold, warm)
-    rivals = [
-        cma_search(judge, seed, lambda n, t, s=seed: n >= calls and t >= (warm if s else spare))
-        for seed in SEEDS
-    ]
+
+    def rival(seed: int) -> np.ndarray:
+        """The first also gets the time that `optimize` spent on compiling and it did not."""
+        budget = warm if seed else spare
+        return cma_search(judge, seed, lambda done, spent: done >= calls and spent >= budget)
+
+    rivals = [rival(seed) for seed in SEEDS]
     sampled = random_search(judge, random_calls)
 
     found = np.array([design.metrics["time"] for design in ours])
     best = min(found.min(), patient.metrics["time"], sampled.min(), *(r[-1, 2] for r in rivals))
 
     def at(history: np.ndarray, column: int, budget: float) -> float:
-        return history[min(np.searchsorted(history[:, column], budget), len(history) - 1), 2]
+        return history[min(int(np.searchsorted(history[:, column], budget)), len(history) - 1), 2]
 
-    def line(method: str, budget: str, values: object) -> list[str]:
+    def line(method: str, budget: str, values: Any) -> list[str]:
         gaps = np.atleast_1d(values) / best - 1
-        return [method, budget, len(gaps), f"{np.median(gaps):.2%}", f"{gaps.max():.2%}"]
+        return [method, budget, str(len(gaps)), f"{np.median(gaps):.2%}", f"{gaps.max():.2%}"]
 
     equal_parts = sampled[: calls * min(len(SEEDS), len(sampled) // calls)].reshape(-1, calls)
     lines = [

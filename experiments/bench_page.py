@@ -11,6 +11,7 @@ import resource
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -21,7 +22,7 @@ from calibration.reporting import markdown
 from diffperf.design.sweep import Sweep
 from experiments.common import out_path
 
-AXES = {
+AXES: dict[str, Any] = {
     "sm.count": (64, 192),
     "sm.clock": (1.2e9, 2.4e9),
     "sm.tensor_rate": (2048.0, 8192.0),
@@ -51,7 +52,7 @@ def synthetic_rows(first: int, count: int) -> pa.Table:
     seconds = sum(stalls.values())
     area = x["sm.count"] * (2.5 + x["sm.tensor_rate"] / 8e3) + x["l2.capacity"] / 5e5 + 16 * stacks
     watts, edge = 100 + 1.6e-9 * cycles + 25 * stacks, (14 * stacks + 20) / (3.4 * area**0.5)
-    figures = {
+    figures: dict[str, Any] = {
         "dram.bandwidth": stacks * 6.7e11,
         "dram.capacity": stacks * 2.0**34,
         "time_s": seconds,

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 from calibration.reporting import markdown
 from diffperf.report.figures import new_figure
@@ -72,7 +73,8 @@ def shown(seconds: float) -> str:
 
 def main() -> None:
     cpu_time = "--cpu-time" in sys.argv[1:]
-    before, now = {}, {}
+    before: dict[str, Any] = {}
+    now: dict[str, Any] = {}
     with tempfile.TemporaryDirectory() as release, tempfile.TemporaryDirectory() as empty:
         archive = subprocess.check_output(["git", "archive", RELEASE], cwd=ROOT)
         subprocess.run(["tar", "-x", "-C", release], input=archive, check=True)

@@ -7,6 +7,7 @@ under out/, where `--hardware` can read it.
 """
 
 import dataclasses
+from typing import Any
 
 import numpy as np
 
@@ -17,8 +18,8 @@ from diffperf.report.design import format_value, plot_areas
 from diffperf.report.figures import new_figure
 from experiments.common import STUDIES, out_path, publish
 
-MODEL = {"model": "llama-3-70b", "tp": 8}
-WORKLOADS = {
+MODEL: dict[str, Any] = {"model": "llama-3-70b", "tp": 8}
+WORKLOADS: dict[str, dict[str, Any]] = {
     "prefill": MODEL | {"phase": "prefill", "batch": 4, "context": 4096},
     "decode": MODEL | {"phase": "decode", "batch": 32, "context": 2048},
     "train": MODEL | {"phase": "train", "batch": 256, "context": 4096, "pp": 4, "dp": 8},

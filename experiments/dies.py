@@ -6,6 +6,8 @@ Each die is an H100, with its SMs, L2 and HBM. The package is compared with one 
 the same resources on a single die that no reticle could print.
 """
 
+from typing import Any
+
 import numpy as np
 
 import diffperf as dp
@@ -26,7 +28,7 @@ def packages() -> dp.Hardware:
     """Designs along three axes: variant, copies of H100, and die-to-die bandwidth."""
     hw = dp.load_hardware("h100")
     copies = np.array(COPIES)[:, None]
-    changes = {path: hw.get(path) * copies for path in PER_DIE} | {
+    changes: dict[str, Any] = {path: hw.get(path) * copies for path in PER_DIE} | {
         "package.dies": np.stack([copies, 1 + 0 * copies, copies]),
         "power.tdp": hw.power.tdp * np.stack([copies, copies, 1 + 0 * copies]),
         "package.die_bandwidth": BANDWIDTHS,

@@ -68,9 +68,9 @@ def forward(model: Model, batch: Any, length: Any, fused: Any) -> dp.Program:
 
     score_kernels, activation_kernels = model.score_traffic / 4, model.activation_traffic / 4
     attention = [
-        dp.Gemm(length, length, head_dim, batch=heads).in_model(),
+        dp.Op(dp.Gemm(length, length, head_dim, batch=heads).in_model()),
         passes(heads * length**2, model.score_traffic, score_kernels),
-        dp.Gemm(length, head_dim, length, batch=heads).in_model(),
+        dp.Op(dp.Gemm(length, head_dim, length, batch=heads).in_model()),
     ]
     flash = dp.Attention(
         batch, length, length, model.heads, head_dim, kv_heads=model.kv_heads, causal=model.causal
@@ -108,7 +108,8 @@ def main() -> None:
     @jax.jit
     def simulate(fused: float) -> Any:
         def one(model: Model, shape: Any) -> Any:
-            result = dp.simulate(hw, forward(model, *shape, fused))
+            batch, length = shape
+            result = dp.simulate(hw, forward(model, batch, length, fused))
             return result.energy, result.time
 
         return jax.vmap(one)(models, shapes)

@@ -14,6 +14,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -87,7 +88,7 @@ def one_round(study: Path, out: Path, writers: int, draw: random.Random) -> list
     return list(doomed)
 
 
-def one_try(study: Path, expected: pa.Table, writers: int, seed: int) -> list[object]:
+def one_try(study: Path, expected: pa.Table, writers: int, seed: int) -> list[Any]:
     """A line of the report. It raises if a row is lost or repeated."""
     out, draw = study.with_name(f"{seed}.parquet"), random.Random(seed)
     ends: collections.Counter[str] = collections.Counter()

@@ -7,6 +7,7 @@ The rows are random shapes with made-up times, and measure nothing. `--large` ad
 """
 
 import argparse
+import functools
 import gzip
 import json
 import resource
@@ -14,6 +15,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -49,7 +51,7 @@ def random_table(rows: int) -> pa.Table:
 def write_trace(path: Path, calls: int) -> int:
     """A gzipped trace of matmuls, each with its launch, kernel and stack frames. Its size."""
     shapes = {"Input Dims": [[512, 4096], [4096, 4096]], "Input type": ["c10::BFloat16"] * 2}
-    events = [
+    events: list[dict[str, Any]] = [
         {"cat": "cpu_op", "name": "aten::mm", "dur": 9, "args": shapes},
         {"cat": "cuda_runtime", "name": "cudaLaunchKernel", "args": {"correlation": "@"}},
         {"cat": "kernel", "name": "gemm" * 30, "args": {"correlation": "@", "stream": 7}},
@@ -70,13 +72,13 @@ def scaling(folder: Path) -> None:
         table = random_table(rows)
         plain, parquet, european = (folder / name for name in ("a.csv", "a.parquet", "b.csv"))
         write_table(table, parquet)
-        write = cpu_seconds(lambda table=table, plain=plain: write_table(table, plain), 3)
+        write = cpu_seconds(functools.partial(write_table, table, plain), 3)
         seconds.setdefault("write CSV", []).append(write)
         european.write_text(plain.read_text().replace(",", ";").replace(".", ","), "utf-16")
         files = {"CSV": plain, "UTF-16 CSV with decimal commas": european, "Parquet": parquet}
         for name, path in files.items():
             assert dp.read_table(path).arrow["time_us"].equals(table["time_us"])
-            read = cpu_seconds(lambda path=path: dp.read_table(path), 3)
+            read = cpu_seconds(functools.partial(dp.read_table, path), 3)
             seconds.setdefault(f"read {name}", []).append(read)
     print(f"| | {SMALL:,} rows | {BIG:,} rows | ratio |\n|---|---|---|---|")
     for name, (small, big) in seconds.items():

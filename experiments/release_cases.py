@@ -89,7 +89,7 @@ def sweep(hw: dp.Hardware) -> dict[str, list[float]]:
         clocks.append(np.array([time.perf_counter(), time.process_time()]))
 
     with tempfile.TemporaryDirectory() as folder:
-        options = {"method": "sobol", "samples": DESIGNS, "progress": mark}
+        options: dict[str, Any] = {"method": "sobol", "samples": DESIGNS, "progress": mark}
         mark()
         dp.sweep(hw, WORKLOADS["decode"](), AXES, Path(folder, "rows.parquet"), **options)
         mark()

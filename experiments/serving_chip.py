@@ -19,7 +19,12 @@ from diffperf.report.design import plot_areas
 from diffperf.report.figures import new_figure
 from experiments.common import out_path, publish
 
-TRAFFIC = {"input_tokens": 2000, "output_tokens": 250, "length_spread": 0.2, "requests": 400}
+TRAFFIC: dict[str, Any] = {
+    "input_tokens": 2000,
+    "output_tokens": 250,
+    "length_spread": 0.2,
+    "requests": 400,
+}
 LIMITS = {"time": 0.025, "ttft": 0.5, "power": 700}
 PARAMETERS = {
     "sm.count": (48, 224),
@@ -55,7 +60,8 @@ def figures(h100: dp.Hardware, values: Mapping[str, float]) -> dict[str, float]:
 
 def main() -> None:
     h100 = dp.load_hardware("h100")
-    free, effort = PARAMETERS | {"clients": CLIENTS}, {"restarts": 2, "steps": 40, "rounds": 6}
+    free = PARAMETERS | {"clients": CLIENTS}
+    effort: dict[str, Any] = {"restarts": 2, "steps": 40, "rounds": 6}
     best = dp.optimize(h100, server, free, objective="token_cost", limits=LIMITS, **effort)
     dp.save_hardware(best.hardware, out_path("best_for_serving.toml"))
 

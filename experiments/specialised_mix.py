@@ -39,7 +39,7 @@ def layer_time(chips: dp.Hardware, dtype: str) -> np.ndarray:
         dp.Gemm(_TOKENS, n, k, dtype),
         dp.Attention(1, _TOKENS, _TOKENS, 32, 128, dtype, kv_heads=8),
     )
-    return sum(np.asarray(dp.simulate(chips, x.in_model()).time).sum(axis=1) for x in kernels)
+    return np.sum([dp.simulate(chips, x.in_model()).time.sum(axis=1) for x in kernels], axis=0)
 
 
 def main() -> None:
@@ -48,7 +48,7 @@ def main() -> None:
     hw = dp.load_hardware("h100")
     chips = designs(hw)
     blocks = dp.area(chips).blocks
-    general = sum(np.ravel(blocks[name]) for name in _SM_BLOCKS[:-1])
+    general = sum((np.ravel(blocks[name]) for name in _SM_BLOCKS[:-1]), np.zeros(1))
     tensor = np.ravel(blocks["tensor"])
     shares = tensor / (general + tensor)
     ratio = float(RATES[-1] / tensor[-1] / (hw.sm.fp32_rate / general[-1]))
