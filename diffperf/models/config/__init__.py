@@ -21,10 +21,13 @@ _NOT_MODELLED = {
     "Kimi's delta attention": r"^linear_attn_config$",
     "an encoder and a decoder": r"^is_encoder_decoder$|^add_cross_attention$",
 }
+"""Features that are refused, each with a pattern for the keys that reveal it."""
+_TELLING_KEYS = {"d_model": "mpt", "n_embd": "gpt2", "num_local_experts": "mixtral"}
+"""The family to guess from a key, in a config that names none."""
 
 
 def load_model(source: Any, checkpoint: bool = True) -> Model:
-    """The model that `source` names or describes, quantised as its `checkpoint` is, or not."""
+    """The model that `source` names or describes. With `checkpoint`, it keeps its quantisation."""
     if isinstance(source, Model):
         return source
     document = find_config(source)
@@ -41,7 +44,7 @@ def _built_in(text: str, checkpoint: bool) -> Model:
 def read_model(document: Mapping[Any, Any], checkpoint: bool = True) -> Model:
     """The model that a config.json describes, or an error that names what is not understood."""
     config = Config(document)
-    if wrapper := isinstance(config.stated.get("text_config"), Mapping):
+    if multimodal := isinstance(config.stated.get("text_config"), Mapping):
         inherited = ("model_type", "tie_word_embeddings", "quantization_config")
         outer = {key: config.stated[key] for key in inherited if key in config.stated}
         inner = {key: x for key, x in config.stated["text_config"].items() if x is not None}
@@ -52,7 +55,7 @@ def read_model(document: Mapping[Any, Any], checkpoint: bool = True) -> Model:
     model = family.read(config)
     config.require_all_understood(name)
     model = dataclasses.replace(model, max_context=_longest_context(config))
-    if wrapper:
+    if multimodal:
         _warn("only the language model of this multimodal config is simulated")
     if guessed:
         _warn(f'the config has no model_type; reading it as "{name}"')
@@ -65,7 +68,10 @@ def _warn(message: str) -> None:
 
 
 def _family_name(config: Config) -> tuple[str, bool]:
-    """Families are listed, as a config can have every key of a Llama and be something else."""
+    """The config's family, and whether that is a guess.
+
+    An unknown `model_type` is refused: a config can have every key of a Llama and not be one.
+    """
     name = config.text("model_type").replace("-", "_")
     if not name and (classes := config.items("architectures")):
         name = re.sub(r"(for[a-z]+|lmheadmodel|model)$", "", str(classes[0]).lower())
@@ -75,9 +81,9 @@ def _family_name(config: Config) -> tuple[str, bool]:
             label = f"{name:.40}" or "this config"
             raise InputError(f"{label} has {feature}, which diffperf does not model")
     if not name:
-        config.count("hidden_size")
-        keys = {"d_model": "mpt", "n_embd": "gpt2", "num_local_experts": "mixtral"}
-        return next((kind for key, kind in keys.items() if config.stated.get(key)), "llama"), True
+        config.count("hidden_size")  # Refuses a document that is no model's config.
+        guesses = (family for key, family in _TELLING_KEYS.items() if config.stated.get(key))
+        return next(guesses, "llama"), True
     name = SAME_AS.get(name, name)
     name = name if name in FAMILIES else name.removesuffix("_text")
     if name not in FAMILIES:

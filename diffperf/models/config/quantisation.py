@@ -24,6 +24,7 @@ _MODELOPT = {
     "w8a16": Format("bf16", "int8"),
     "w8a8_sq_per_channel": Format("int8", "int8"),
 }
+"""The values of `quant_algo` in checkpoints from NVIDIA's Model Optimizer."""
 _MIXER = "self_attn.{0} mixer.{0}"
 _SHARED = "mlp.shared_experts.{0} mlp.shared_expert.{0} feed_forward.shared_expert.{0} "
 _SHARED += "mixer.shared_experts.{0} mlp.{0}"
@@ -48,6 +49,9 @@ _MODULES = {
 """What the families call the module of each part, within a layer."""
 _PREFIX = re.compile(r"^((model|language_model|backbone|transformer)\.)+")
 _EXCLUSIONS = "modules_to_not_convert ignored_layers ignore exclude_modules llm_int8_skip_modules"
+"""The keys that list modules which are not quantised."""
+_MXFP4_GROUP = 32
+"""The weights that share a scale in MXFP4. In NVFP4 they are 16."""
 
 
 def quantised(model: Model, stated: Any, family: str) -> Model:
@@ -67,25 +71,26 @@ def quantised(model: Model, stated: Any, family: str) -> Model:
         return next((each for matches, each in rules if any(map(matches, names))), None)
 
     @functools.cache
-    def names(block: Block) -> list[str]:
+    def quantisable(block: Block) -> list[str]:
         every = [part.name for part in block.parts(model.hidden) if part.name in _MODULES]
         return [name for name in every if name == "experts" or not experts_only]
 
     def with_formats(block: Block, layer: int) -> Block:
         found = {
             name: format_of([f"layers.{layer}.{module}" for module in modules[name].split()])
-            for name in names(block)
+            for name in quantisable(block)
         }
-        return dataclasses.replace(block, formats=tuple((k, x) for k, x in found.items() if x))
+        formats = tuple((name, each) for name, each in found.items() if each)
+        return dataclasses.replace(block, formats=formats)
 
     layers = [[with_formats(block, i) for block in layer] for i, layer in enumerate(model.layers)]
-    listed = config.get("quantized_layers") or config.flag("lm_head")
-    narrow = config.text("kv_cache_quant_algo") == "fp8" or config.get("kv_cache_scheme")
+    head_may_be_quantised = config.get("quantized_layers") or config.flag("lm_head")
+    fp8_cache = config.text("kv_cache_quant_algo") == "fp8" or config.get("kv_cache_scheme")
     return dataclasses.replace(
         model,
         layers=layers,  # type: ignore[arg-type]
-        head_format=format_of(["lm_head"]) if listed else None,
-        kv_dtype="fp8" if narrow else "bf16",
+        head_format=format_of(["lm_head"]) if head_may_be_quantised else None,
+        kv_dtype="fp8" if fp8_cache else "bf16",
     )
 
 
@@ -102,13 +107,15 @@ def _rules(config: Config) -> list[tuple[list[str], Format]]:
     if isinstance(layers := config.get("quantized_layers"), Mapping) and layers:
         named: dict[Format, list[str]] = {}
         for module, each in layers.items():
-            if not re.search(r"\.experts\.[1-9]", str(module)):
-                named.setdefault(_by_algorithm(_table(each).text("quant_algo")), []).append(module)
+            if not re.search(r"\.experts\.[1-9]", str(module)):  # Expert 0 stands for all.
+                named.setdefault(_by_algorithm(_section(each).text("quant_algo")), []).append(
+                    module
+                )
         return [(modules, each) for each, modules in named.items()]
     if algorithm:
         return [(["*"], _by_algorithm(algorithm))]
     if isinstance(groups := config.get("config_groups"), Mapping):
-        return [_by_group(_table(group)) for group in groups.values()]
+        return [_by_group(_section(group)) for group in groups.values()]
     if method in ("fp8", "fbgemm_fp8"):
         return [(["*"], _BLOCK_FP8 if config.get("weight_block_size") else _FP8)]
     if method == "mxfp4":
@@ -121,7 +128,7 @@ def _rules(config: Config) -> list[tuple[list[str], Format]]:
     raise _unknown(method or "no quant_method")
 
 
-def _table(value: Any) -> Config:
+def _section(value: Any) -> Config:
     return Config(value if isinstance(value, Mapping) else {})
 
 
@@ -133,17 +140,17 @@ def _by_algorithm(name: str) -> Format:
 
 def _by_group(group: Config) -> tuple[list[str], Format]:
     """One scheme of the compressed-tensors format."""
-    weights = _table(group.get("weights"))
+    weights = _section(group.get("weights"))
     name = f"{'int' if weights.text('type') == 'int' else 'fp'}{weights.optional('num_bits')}"
     if name not in ("int4", "int8", "fp4", "fp8"):
         raise _unknown(f"{name} weights")
-    if name == "fp4" and weights.optional("group_size") == 32:
+    if name == "fp4" and weights.optional("group_size") == _MXFP4_GROUP:
         name = "mxfp4"
     elif name == "fp8" and weights.text("strategy") == "block":
         name = "fp8_block"
-    narrow = group.get("input_activations") and name not in ("int4", "mxfp4")
+    narrow_inputs = group.get("input_activations") and name not in ("int4", "mxfp4")
     targets = ["*" if x == "Linear" else str(x) for x in group.items("targets")]
-    return targets or ["*"], Format(name if narrow else "bf16", name)
+    return targets or ["*"], Format(name if narrow_inputs else "bf16", name)
 
 
 def _matcher(patterns: list[str]) -> Callable[[str], bool]:

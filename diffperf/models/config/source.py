@@ -10,6 +10,7 @@ from diffperf.errors import InputError, unknown
 from diffperf.files import read_document
 
 _SIDECAR = "hf_quant_config.json"
+"""NVIDIA's checkpoints state their quantisation in this file, beside config.json."""
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -32,6 +33,7 @@ _KIMI = {"n_routed_experts": 384, "first_k_dense_replace": 1}
 _GPT_OSS = {"model_type": "gpt_oss", "quantization_config": {"quant_method": "mxfp4"}}
 
 BUILT_IN = {
+    # family, layers, hidden, heads, KV heads, MLP width, vocabulary, longest context
     "llama-2-7b": _shape("llama", 32, 4096, 32, 32, 11008, 32000, 4096),
     "llama-3-8b": _shape("llama", 32, 4096, 32, 8, 14336, 128256, 8192),
     "llama-3-70b": _shape("llama", 80, 8192, 64, 8, 28672, 128256, 8192),
@@ -93,7 +95,7 @@ def find_config(source: Any) -> Mapping[str, Any]:
 
 
 def _read(path: Path) -> Mapping[str, Any]:
-    """A config, with NVIDIA's file of quantisation beside it, whose name may share a prefix."""
+    """A config and its sidecar. That of `x.config.json` is `x.hf_quant_config.json`."""
     name = path.name.removesuffix("config.json") + _SIDECAR
     sidecar = path.with_name(name)
     return _with_sidecar(read_document(path), sidecar if sidecar.is_file() else None)

@@ -25,23 +25,25 @@ _SPELLINGS = {
     "shared_intermediate_size share_expert_dim",
     "ssm_state_size": "state_size",
 }
+"""The other names that configs give to a key."""
 _GROUPS = ("attn_config", "ffn_config")
 """MPT nests some of its keys."""
 _STRUCTURAL = re.compile(
     r"expert|moe|mamba|ssm|lora|linear|window|chunk|layer|head|dim\b|hidden|intermediate|sparse|"
     r"kv|attn|attention|index|share|rank|conv|state|ffn|mlp|block|recurren|latent|width|expan"
 )
+"""Keys that sound as if they change a size."""
 _HARMLESS = re.compile(
     r"eps|drop|_act$|_activation|scal(e|ing|ar)|theta|loss|softcap|dtype|^output_|token_(id|index)|"
     r"rope|rotary|_impl|kernels|fp32|^reorder|temperature|time_step|overlap|^swiglu|router_bias|"
     r"norm_before|^chunk_size(_feed_forward)?$|^_name|^vision|^audio|^image|^video|^tokenizer|"
     r"mtp|nextn|^use_bidirectional|^init|^summary|uses_sequence_id|^clip_qkv$|^mask|^_remove"
 )
-"""Numerical details, other towers, and the extra layers that speculative decoding uses."""
+"""The exceptions: numerical details, other towers, and the layers for speculative decoding."""
 
 
 class Config:
-    """An absent key takes its family's default. A null one is as if there were no default."""
+    """A config's keys and values. An absent key takes its family's default; a null one does not."""
 
     def __init__(self, document: Mapping[Any, Any]):
         parts = [document[key] for key in _GROUPS if isinstance(document.get(key), Mapping)]
@@ -62,6 +64,7 @@ class Config:
         return self.defaults.get(key)
 
     def count(self, key: str, default: int | None = None, low: int = 1) -> int:
+        """A whole number of at least `low`. Without a `default`, it is required."""
         if self.get(key) is not None:
             return whole_number(f"the config's {key}", self.number(key), low, LARGEST)
         if default is None:
@@ -87,7 +90,7 @@ class Config:
         return checked(list, self.get(key) or [], f"the config's {key}", "a list")
 
     def by_layer(self, key: str, layers: int, meanings: Mapping[Any, Any]) -> list[Any]:
-        """What a list says of each layer, or nothing if it is absent."""
+        """The meaning of each layer's entry in the list at `key`; empty if there is no list."""
         listed = self.items(key)
         if 0 < len(listed) < layers:
             raise InputError(f"the config lists {len(listed)} {key} for {layers} layers")
@@ -106,8 +109,9 @@ class Config:
     def require_all_understood(self, family: str) -> None:
         """Refuse a key that sounds structural, and that the family has no use for."""
         for key, value in self.stated.items():
-            sounds = _STRUCTURAL.search(key[:80]) and not _HARMLESS.search(key[:80])
-            if value and sounds and key not in self._read:
+            start = key[:80]  # This bounds the time that the patterns take.
+            structural = _STRUCTURAL.search(start) and not _HARMLESS.search(start)
+            if value and structural and key not in self._read:
                 raise InputError(
                     f"the config has {key:.60} = {value!r:.40}, which diffperf does not understand "
                     f"in a {family} model; if it changes no size, remove it"
