@@ -72,6 +72,7 @@ class Block(NamedTuple):
     """None where the block is launched like the one that holds it."""
     factors: tuple[str, ...]
     sync: tuple[bool, ...]
+    """This and `factors` are as in `FrameworkOp`."""
 
 
 class Program(Workload):
@@ -111,9 +112,10 @@ class Program(Workload):
         for number, (block, repeats) in enumerate(zip(self.blocks, self.repeats, strict=True)):
             for table, row in set(block.sources) - made.keys():
                 made[table, row] = jax.tree.map(lambda x, row=row: x[row], self.tables[table])
+            columns = block.names, block.streams, block.after, block.remote, block.sources
             ops = tuple(
                 Op(made[source], name=name, stream=stream, after=after, repeat=n, remote=remote)
-                for name, stream, after, remote, source, n in zip(*block[:5], repeats, strict=True)
+                for name, stream, after, remote, source, n in zip(*columns, repeats, strict=True)
             )
             plain = block.cuda_graph is None or block is self.blocks[-1]
             made[NESTED, number] = ops if plain else Program(ops, cuda_graph=bool(block.cuda_graph))
@@ -137,6 +139,7 @@ class _Gatherer:
 
     def __init__(self) -> None:
         self.kinds: dict[Any, tuple[int, list[list[Any]]]] = {}
+        """For each pytree structure, the number of its table and the leaves of each row."""
         self.blocks: list[Block] = []
         self.repeats: list[Array] = []
         # The work is kept beside its place, so that its id cannot be reused.

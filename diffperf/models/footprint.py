@@ -7,7 +7,7 @@ import numpy as np
 from diffperf.arrays import xp
 from diffperf.models import state
 from diffperf.models.layers import Block
-from diffperf.models.parts import FP32, Linear, Pointwise, Routed, Sequences
+from diffperf.models.parts import FP32_BYTES, Linear, Pointwise, Routed, Sequences
 from diffperf.models.rank import Rank, by_code
 from diffperf.models.step import RECOMPUTE, Step
 
@@ -18,7 +18,9 @@ _PREFETCHED_LAYERS = 2
 _RESERVED_BYTES = 3.0 * 2**30
 """An estimate for the CUDA context, NCCL's buffers and the libraries' workspaces."""
 _FRAGMENTATION = 0.2
-"""What PyTorch's allocator holds beyond the activations, over them, in Nanotron's runs."""
+"""What PyTorch's allocator held unused in Nanotron's runs, as a share of the activations."""
+_LIVE_STATES = 3
+"""A token's hidden states in inference: the residual, a block's input and its output."""
 
 
 class Memory(NamedTuple):
@@ -61,14 +63,15 @@ def _kept(step: Step, kind: Block) -> tuple[Any, Any]:
 
 
 def without_cache(step: Step, rank: Rank, tokens: Any, sampled: Any) -> Memory:
-    """[stage]: the weights in inference, and the activations of a pass over so many tokens."""
+    """[stage]: the weights in inference, and the activations of a pass over `tokens` tokens, of
+    which `sampled` need logits."""
     model, stages = step.model, step.stages()
-    embeddings, head = state.tables(step, stages.is_last)
+    embeddings, head = state.embeddings_and_head(step, stages.is_last)
     weights = stages.counts @ state.weights(step, rank).stored_bytes + embeddings * rank.wide_bytes
     weights += head * rank.stored_bytes(model.head_format, wide=True)
     widest = xp.max(xp.stack([sum(_kept(step, kind)) for kind in model.kinds]))
-    live = tokens * (3 * model.hidden + widest) * rank.wide_bytes
-    live += sampled * model.vocabulary * (rank.wide_bytes + FP32)
+    live = tokens * (_LIVE_STATES * model.hidden + widest) * rank.wide_bytes
+    live += sampled * model.vocabulary * (rank.wide_bytes + FP32_BYTES)
     zero = 0 * weights
     return Memory(weights, zero, zero + live, zero, zero)
 
@@ -85,28 +88,31 @@ def training_memory(step: Step, rank: Rank) -> Memory:
     Activations follow Korthikanti et al., arXiv 2205.05198, with fused attention and sequence
     parallelism.
     """
-    model, stages, habits = step.model, step.stages(), state.habits(step)
-    tokens, divided = step.microbatch * step.context / step.cp, model.hidden / step.tp
+    model, stages, defaults = step.model, step.stages(), state.trainer_defaults(step)
+    tokens, hidden_share = step.microbatch * step.context / step.cp, model.hidden / step.tp
     each = [_kept(step, kind) for kind in model.kinds]
     costly, cheap = (
-        xp.stack([x + 0 * divided for x in column]) for column in zip(*each, strict=True)
+        xp.stack([x + 0 * hidden_share for x in column]) for column in zip(*each, strict=True)
     )
-    whole = stages.counts @ (costly + cheap + 2 * divided)
-    layers = stages.counts.sum(1) * (len(model.layers) / model.before[-1].sum())
+    # [stage]: a token's activations. Each block also keeps its input, before and after the norm.
+    whole = stages.counts @ (costly + cheap + 2 * hidden_share)
+    layers = stages.counts.sum(1) * (len(model.layers) / model.counts.sum())
     kept = {
         "none": whole,
-        "full": layers * divided,
-        "selective": stages.counts @ (costly * (1 - habits.recomputed) + divided),
+        "full": layers * hidden_share,
+        "selective": stages.counts @ (costly * (1 - defaults.recomputed) + hidden_share),
     }
-    place, count = np.arange(len(layers)), step.batch / (step.dp * step.microbatch)
-    interleaved = step.pp + (step.pp - 1 - 2 * place) / step.interleave
-    ahead = xp.minimum(xp.where(step.interleave > 1, interleaved, step.pp - place), count)
-    activations = ahead * by_code(step.recompute_code, [kept[name] for name in RECOMPUTE])
+    stage = np.arange(len(layers))
+    interleaved = step.pp + (step.pp - 1 - 2 * stage) / step.interleave
+    warm_up = xp.where(step.interleave > 1, interleaved, step.pp - stage)
+    in_flight = xp.minimum(warm_up, step.microbatches)
+    activations = in_flight * by_code(step.recompute_code, [kept[name] for name in RECOMPUTE])
+    # The layer that is being recomputed has all of its activations.
     activations += (step.recompute_code > 0) * whole / xp.maximum(layers, 1)
-    logits = stages.is_last * step.head().outputs * habits.logit_bytes
+    logits = stages.is_last * step.head().outputs * defaults.logit_bytes
 
     block, sharding = state.weights(step, rank), state.sharding(step, rank)
-    dense = stages.counts @ block.dense + sum(state.tables(step, stages.is_last))
+    dense = stages.counts @ block.dense + sum(state.embeddings_and_head(step, stages.is_last))
     experts = stages.counts @ block.experts
 
     def held(level: str) -> Any:
@@ -119,7 +125,7 @@ def training_memory(step: Step, rank: Rank) -> Memory:
             weights=held("full") * rank.wide_bytes,
             kv_cache=0 * whole,
             activations=tokens * (activations * rank.wide_bytes + logits),
-            gradients=held("gradients") * xp.maximum(habits.gradient_bytes, rank.wide_bytes),
+            gradients=held("gradients") * xp.maximum(defaults.gradient_bytes, rank.wide_bytes),
             optimizer=sharding.owned(dense, experts, "optimizer") * _OPTIMIZER_BYTES,
         )
     )
@@ -132,9 +138,11 @@ def sequence_flops(step: Step) -> Any:
     head = 2.0 * model.vocabulary * model.hidden
 
     def layers(q_len: Any, kv_len: Any) -> Any:
-        return model.before[-1] @ model.flops(Sequences(1, q_len, kv_len))
+        return model.counts @ model.flops(Sequences(1, q_len, kv_len))
 
     if step.phase in ("decode", "serve"):
         return layers(1, context) + head
     prompt = layers(context, context)
-    return 3 * (prompt + context * head) if step.phase == "train" else prompt + head
+    if step.phase == "prefill":
+        return prompt + head
+    return 3 * (prompt + context * head)  # The backward pass has twice the forward pass's FLOPs.

@@ -32,9 +32,14 @@ LARGEST = 2**24
 """Sizes become float32, which holds whole numbers up to this."""
 MOST_LAYERS = 4096
 
+_USUAL_CONTEXT = 2048
+"""The context at which the work of pipeline stages is compared."""
+_ROTARY_FLOPS, _ACTIVATION_FLOPS, _SILU_FLOPS, _GATED_NORM_FLOPS = 3, 8, 4, 10
+"""Rough counts for each element that is written."""
+
 
 def _check_sizes(owner: Any) -> None:
-    """Whole numbers throughout. Only those whose default is 0 may be 0."""
+    """Require a whole number in each `int` field. It may be 0 only if that is its default."""
     for field in dataclasses.fields(owner):
         if field.type is int and field.name != "vectors":
             name, low = f"{type(owner).__name__}'s {field.name}", int(field.default != 0)
@@ -62,21 +67,22 @@ class Block:
         raise NotImplementedError
 
     def _vectors(self) -> int:
+        """The parameters outside its matrices that every block of its class has."""
         return 0
 
     def divisible(self) -> dict[str, tuple[int, bool]]:
-        """The counts that `tp` divides, and whether ranks may instead hold copies."""
+        """By name, each count that `tp` must divide, and whether `tp` may be a multiple of it."""
         return {}
 
     def parts(self, hidden: int, tp: Any = 1, decoding: bool = False) -> list[Part]:
-        """One of `tp` ranks' share, from the first matrix to the last."""
+        """Its parts in order, with the sizes that each of `tp` ranks has."""
         parts, formats = self._parts(hidden, tp, decoding), dict(self.formats)
         for part in parts:
             part.format = formats.get(part.name)
         return parts
 
     def other_parameters(self, hidden: int) -> int:
-        """Those outside its matrices, of which every rank has a copy."""
+        """The parameters outside its matrices, of which every rank has a copy."""
         return hidden + self._vectors() + self.vectors
 
     def parameters(self, hidden: int) -> int:
@@ -125,11 +131,11 @@ class Attention(Block):
     def _parts(self, hidden: int, tp: Any, decoding: bool) -> list[Part]:
         heads, kv_heads = self.heads / tp, _at_least_one(self.kv_heads, tp)
         rotated, values = (heads + kv_heads) * self.head_dim, heads * self.value_dim
-        rest = kv_heads * self.value_dim * (not self.shared_kv) + heads * self.gate
+        unrotated = kv_heads * self.value_dim * (not self.shared_kv) + heads * self.gate
         name = "sliding attention" if self.window else "attention"
         return [
-            Linear("qkv", hidden, rotated + rest),
-            Pointwise("rotary", rotated, rotated, 3, passes=self.rotary + self.qk_norm),
+            Linear("qkv", hidden, rotated + unrotated),
+            Pointwise("rotary", rotated, rotated, _ROTARY_FLOPS, passes=self.rotary + self.qk_norm),
             Softmax(heads, kv_heads, (self.head_dim + self.value_dim) / 2, self.window, name),
             Pointwise("gate", values + heads * self.gate, values, passes=self.gate > 0),
             Linear("attention out", values, hidden),
@@ -164,13 +170,13 @@ class LatentAttention(Block):
         return self.query_rank + self.latent_dim + 2 * self.index_dim * (self.index_heads > 0)
 
     def _parts(self, hidden: int, tp: Any, decoding: bool) -> list[Part]:
-        heads, narrow = self.heads / tp, self.query_rank + self.latent_dim + self.rope_dim
+        heads, compressed = self.heads / tp, self.query_rank + self.latent_dim + self.rope_dim
         source, rotated = self.query_rank or hidden, (heads + 1) * self.rope_dim
         before: list[Part] = [
-            Linear("compress", hidden, narrow),
-            Pointwise("latent norm", narrow, narrow, keeps=narrow),
+            Linear("compress", hidden, compressed),
+            Pointwise("latent norm", compressed, compressed, keeps=compressed),
             Linear("queries", source, heads * (self.head_dim + self.rope_dim)),
-            Pointwise("rotary", rotated, rotated, 3),
+            Pointwise("rotary", rotated, rotated, _ROTARY_FLOPS),
         ]
         if self.index_heads:
             before += [
@@ -180,7 +186,7 @@ class LatentAttention(Block):
             ]
         widths = self.latent_dim, self.rope_dim, self.head_dim, self.value_dim
         core: list[Part] = [Latent(heads, *widths, self.top_k)]
-        if decoding:  # The same matrix is applied to the queries and the output instead.
+        if decoding:  # The matrix that expands the cache is absorbed into queries and output.
             core.insert(0, Linear("absorb", self.head_dim, self.latent_dim, heads, wide=True))
             core.append(Linear("absorb", self.latent_dim, self.value_dim, heads, wide=True))
         else:
@@ -190,16 +196,27 @@ class LatentAttention(Block):
 
 
 def _recurrent(block: Any, rule: str, hidden: int, tp: Any, scalars: int) -> list[Part]:
-    """Projections, a short convolution, a scan and a gated norm. Each head has some `scalars`."""
+    """Projections, a short convolution, a scan and a gated norm.
+
+    `scalars` is how many numbers, such as a decay rate, are projected for each head.
+    """
     heads, key_heads = block.heads / tp, _at_least_one(block.key_heads, tp)
     values = heads * block.value_dim
-    mixed = values + 2 * key_heads * block.key_dim
+    convolved = values + 2 * key_heads * block.key_dim
     widths = block.key_dim, block.value_dim
     return [
-        Linear("scan in", hidden, mixed + values + scalars * heads),
-        Pointwise("convolution", mixed, mixed, 2 * block.convolution + 4, keeps=mixed),
-        Recurrence(block.role, rule, heads, key_heads, *widths, (block.convolution - 1) * mixed),
-        Pointwise("gated norm", 2 * values, values, 10, keeps=values),
+        Linear("scan in", hidden, convolved + values + scalars * heads),
+        Pointwise(
+            "convolution",
+            convolved,
+            convolved,
+            2 * block.convolution + _SILU_FLOPS,
+            keeps=convolved,
+        ),
+        Recurrence(
+            block.role, rule, heads, key_heads, *widths, (block.convolution - 1) * convolved
+        ),
+        Pointwise("gated norm", 2 * values, values, _GATED_NORM_FLOPS, keeps=values),
         Linear("scan out", values, hidden),
     ]
 
@@ -220,8 +237,9 @@ class DeltaRule(Block):
         return {"heads": (self.heads, False), "key heads": (self.key_heads, True)}
 
     def _vectors(self) -> int:
-        mixed = self.heads * self.value_dim + 2 * self.key_heads * self.key_dim
-        return self.convolution * mixed + 2 * self.heads + self.value_dim
+        convolved = self.heads * self.value_dim + 2 * self.key_heads * self.key_dim
+        # The convolution's taps, a decay and a step bias for each head, and the gated norm.
+        return self.convolution * convolved + 2 * self.heads + self.value_dim
 
     def _parts(self, hidden: int, tp: Any, decoding: bool) -> list[Part]:
         return _recurrent(self, "delta", hidden, tp, scalars=2)
@@ -244,8 +262,9 @@ class Mamba2(Block):
 
     def _vectors(self) -> int:
         values = self.heads * self.value_dim
-        mixed = values + 2 * self.key_heads * self.key_dim
-        return (self.convolution + 1) * mixed + 3 * self.heads + values
+        convolved = values + 2 * self.key_heads * self.key_dim
+        # The convolution and its bias; each head's decay, step bias and skip; the gated norm.
+        return (self.convolution + 1) * convolved + 3 * self.heads + values
 
     def _parts(self, hidden: int, tp: Any, decoding: bool) -> list[Part]:
         return _recurrent(self, "mamba2", hidden, tp, scalars=1)
@@ -254,14 +273,14 @@ class Mamba2(Block):
 def _mlp(name: str, hidden: int, width: Any, gated: bool) -> list[Part]:
     return [
         Linear(f"{name} up", hidden, (1 + gated) * width),
-        Pointwise("activation", (1 + gated) * width, width, 8, keeps=width),
+        Pointwise("activation", (1 + gated) * width, width, _ACTIVATION_FLOPS, keeps=width),
         Linear(f"{name} down", width, hidden),
     ]
 
 
 @dataclasses.dataclass(frozen=True)
 class Mlp(Block):
-    """A `gated` one has three matrices, as in SwiGLU, and otherwise two."""
+    """A feed-forward block of three matrices if it is `gated`, as in SwiGLU, and else two."""
 
     role = "mlp"
 
@@ -274,9 +293,10 @@ class Mlp(Block):
 
 @dataclasses.dataclass(frozen=True)
 class Experts(Block):
-    """MLPs of one `width`, of which each token takes `top_k`, and one of width `shared` for all.
+    """A mixture of `experts` MLPs of one `width`, of which each token takes `top_k`.
 
-    With `latent`, tokens are narrowed to so many features on their way to the experts.
+    `shared` is the width of one more MLP that every token takes. With `latent`, tokens are
+    narrowed to that many features on their way to the experts.
     """
 
     role = "experts"
@@ -324,7 +344,7 @@ class Model:
     vectors: int = 0
     head_format: Format | None = None
     kv_dtype: str = "bf16"
-    """That of the checkpoint's cache."""
+    """The precision of the KV cache that the checkpoint asks for."""
 
     def __init__(
         self, hidden: int, vocabulary: int, layers: Iterable[Block | Sequence[Block]], **rest: Any
@@ -352,20 +372,31 @@ class Model:
 
     @functools.cached_property
     def before(self) -> np.ndarray:
-        """[layer, kind]: how many blocks of each kind come before a layer, and last, in all."""
+        """[layer + 1, kind]: how many blocks of each kind come before each layer, or the end."""
         counts = [[layer.count(kind) for kind in self.kinds] for layer in ((), *self.layers)]
         return np.cumsum(counts, axis=0, dtype=float)
+
+    @property
+    def counts(self) -> np.ndarray:
+        """[kind]: how many blocks of each kind the model has."""
+        return self.before[-1]
+
+    @property
+    def is_quantised(self) -> bool:
+        """Whether its checkpoint gives any of the layers' matrices a format."""
+        return any(kind.formats for kind in self.kinds)
 
     @functools.cached_property
     def parameters(self) -> int:
         each = [kind.parameters(self.hidden) for kind in self.kinds]
-        tables = (2 - self.tied) * self.vocabulary + self.positions + 1
-        return round(self.before[-1] @ each) + tables * self.hidden + self.vectors
+        # Rows of `hidden` weights: the embeddings, the head, the positions and the last norm.
+        rows = (2 - self.tied) * self.vocabulary + self.positions + 1
+        return round(self.counts @ each) + rows * self.hidden + self.vectors
 
     @functools.cached_property
-    def effort(self) -> np.ndarray:
+    def usual_flops(self) -> np.ndarray:
         """[kind]: the FLOPs of a token at a usual context, by which stages are compared."""
-        return self.flops(Sequences(1, 1, 2048))
+        return self.flops(Sequences(1, 1, _USUAL_CONTEXT))
 
     def flops(self, sequences: Sequences) -> Any:
         """[kind]: the useful FLOPs of one block's forward pass."""

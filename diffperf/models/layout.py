@@ -8,11 +8,11 @@ import numpy as np
 
 from diffperf.errors import InputError
 from diffperf.models.layers import Experts, Model
-from diffperf.models.step import SHARDINGS
+from diffperf.models.step import EXTRA_STAGES, SHARDINGS
 from diffperf.workload import traced
 
 _MOST_CHOICES = 24
-_OTHER_STAGES = 4
+"""The valid values that an error lists."""
 
 
 def divisors(number: int) -> list[int]:
@@ -32,8 +32,13 @@ def expert_count(model: Model) -> int:
     return math.gcd(*(kind.experts for kind in model.kinds if isinstance(kind, Experts)))
 
 
+def expert_choices(model: Model, gpus: int) -> list[int]:
+    """The values of `ep` that divide the experts among `gpus` GPUs of one stage."""
+    return divisors(math.gcd(expert_count(model) or 1, gpus))
+
+
 def most_chunks(model: Model, pp: int) -> int:
-    """Of one stage. The embeddings and the head may each take the place of a layer."""
+    """The largest `interleave`. The embeddings and the head may each take the place of a layer."""
     return max((len(model.layers) + 2) // pp, 1)
 
 
@@ -48,6 +53,8 @@ def _require(name: str, value: int, valid: Iterable[int], what: str) -> None:
 
 
 def check_layout(model: Model, sizes: dict[str, Any], training: bool) -> None:
+    """Raise if the `sizes` do not divide the model or each other. Traced sizes are not checked."""
+
     def each(check: Callable[..., None], *names: str) -> None:
         """Run a check on every distinct combination of some sizes."""
         columns = [sizes[name] for name in names]
@@ -64,8 +71,7 @@ def check_layout(model: Model, sizes: dict[str, Any], training: bool) -> None:
     def pipeline(pp: int, interleave: int) -> None:
         if interleave > 1 and (pp == 1 or not training):
             raise InputError("interleave applies to training with pp above 1; leave it at 1")
-        # A trainer may give the embeddings, the last norm, the head and the loss a stage each.
-        if pp > (layers := len(model.layers)) + _OTHER_STAGES * training:
+        if pp > (layers := len(model.layers)) + EXTRA_STAGES * training:
             raise InputError(f"pp={pp} is more than the {layers} layers; use at most {layers}")
         if interleave > (most := most_chunks(model, pp)):
             raise InputError(
@@ -79,7 +85,7 @@ def check_layout(model: Model, sizes: dict[str, Any], training: bool) -> None:
                 f"ep={ep} needs a mixture of experts, but the model is dense; use ep=1"
             )
         gpus, group = tp * dp * cp, "tp x dp x cp" if cp > 1 else "tp x dp"
-        valid = divisors(math.gcd(count or 1, gpus))
+        valid = expert_choices(model, gpus)
         _require("ep", ep, valid, f"both the {count} experts and {group} = {gpus} GPUs")
 
     def sequence(cp: int, context: int) -> None:

@@ -21,7 +21,7 @@ from diffperf.models.rank import Format, Rank, present
 from diffperf.program import FrameworkOp, Op, Pause
 from diffperf.sim.experts import Dispatch
 
-FP32 = 4
+FP32_BYTES = 4
 _BACKWARD_PASSES = 2
 """A streaming kernel's gradient reads its input and a gradient, and reduces that of its weights."""
 _FP8 = np.float32(DTYPES.index("fp8"))
@@ -47,7 +47,7 @@ class Batch(NamedTuple):
 
 
 def streaming(rank: Rank, rows: Any, read: Any, written: Any, flops: float = 0) -> Elementwise:
-    """A kernel that reads and writes so many activations in each row."""
+    """A kernel that reads `read` activations in each of its `rows`, and writes `written`."""
     row_bytes = rows * rank.wide_bytes
     return Elementwise(
         read * row_bytes, written * row_bytes, flops=flops * rows * written, rows=rows
@@ -59,6 +59,8 @@ class Part:
 
     name: str
     has_weights = False
+    wide = False
+    """Its weights stay in the activations' precision unless its checkpoint says otherwise."""
     format: Format | None = None
     """How a checkpoint stores its weights, where it has any."""
 
@@ -79,11 +81,11 @@ class Part:
         raise NotImplementedError
 
     def flops(self, sequences: Sequences) -> Any:
-        """Of its matrix products in a forward pass, without what is masked."""
+        """The FLOPs of its matrix products in a forward pass, without what is masked."""
         return 2 * self.weights * sequences.count * sequences.q_len
 
     def state_bytes(self, rank: Rank, length: Any) -> Any:
-        """What a server keeps for one sequence."""
+        """The cache that a server keeps for one sequence of `length` tokens."""
         return 0
 
 
@@ -98,7 +100,6 @@ class Linear(Part):
     outputs: Any
     heads: Any = 1
     wide: bool = False
-    """It stays in the activations' precision unless its checkpoint says otherwise."""
 
     @property
     def weights(self) -> Any:
@@ -128,7 +129,7 @@ class Linear(Part):
         return [*self._cast(rank, batch.tokens, self.inputs), product]
 
     def backward(self, rank: Rank, batch: Batch) -> list[Op]:
-        """It ends with the gradient of its input, and that of its weights."""
+        """The last two ops compute the gradient of its input, and then that of its weights."""
         tokens, inputs, outputs = batch.tokens, self.inputs, self.outputs
         return [
             *self._cast(rank, tokens, outputs),
@@ -139,7 +140,7 @@ class Linear(Part):
 
 @dataclasses.dataclass
 class Pointwise(Part):
-    """A pass over each token's activations, such as a norm."""
+    """A pass such as a norm. `read` and `written` count the activations of one token."""
 
     name: str
     read: Any
@@ -147,15 +148,19 @@ class Pointwise(Part):
     cost: float = 5
     """FLOPs for each element that it writes."""
     passes: int = 1
+    """How often it runs, which may be never."""
     keeps: Any = 0
+    """The activations of one token that it keeps for the backward pass."""
 
     @property
     def kept(self) -> Any:
         return self.keeps
 
     def _op(self, rank: Rank, batch: Batch, passes: int) -> list[Op]:
+        if not passes:
+            return []
         work = streaming(rank, batch.tokens, self.read, self.written, self.cost)
-        return [FrameworkOp(work, name=self.name, repeat=passes, factor="traffic")] * (passes > 0)
+        return [FrameworkOp(work, name=self.name, repeat=passes, factor="traffic")]
 
     def forward(self, rank: Rank, batch: Batch) -> list[Op]:
         return self._op(rank, batch, self.passes)
@@ -170,8 +175,8 @@ class Mixer(Part):
     def kernel(self, sizes: Sequences, dtype: Any, kv_dtype: Any, **options: Any) -> Any:
         raise NotImplementedError
 
-    def passed(self) -> Any:
-        """The activations of one token that other ranks of its sequence need."""
+    def exchanged(self) -> Any:
+        """The activations of one token that the other context-parallel ranks need."""
         return 0
 
     def _ops(self, rank: Rank, batch: Batch, backward: bool) -> list[Op]:
@@ -209,16 +214,16 @@ class Softmax(Mixer):
     def kept(self) -> Any:
         return self.heads * self.head_dim
 
-    def passed(self) -> Any:
+    def exchanged(self) -> Any:
         return 2 * self.kv_heads * self.head_dim
 
     def kernel(self, sizes: Sequences, dtype: Any, kv_dtype: Any, **options: Any) -> Attention:
         options |= {"kv_heads": self.kv_heads, "window": self.window, "kv_dtype": kv_dtype}
-        return Attention(*sizes[:3], self.heads, self.head_dim, dtype, **options)
+        return Attention(*sizes, self.heads, self.head_dim, dtype, **options)
 
     def state_bytes(self, rank: Rank, length: Any) -> Any:
         held = xp.minimum(length, self.window) if self.window else length
-        return self.passed() * rank.kv_bytes * held
+        return self.exchanged() * rank.kv_bytes * held
 
 
 @dataclasses.dataclass
@@ -237,13 +242,13 @@ class Latent(Mixer):
     def kept(self) -> Any:
         return self.heads * self.value_dim
 
-    def passed(self) -> Any:
+    def exchanged(self) -> Any:
         return self.heads * (self.head_dim + self.rope_dim + self.value_dim)
 
     def kernel(self, sizes: Sequences, dtype: Any, kv_dtype: Any, **options: Any) -> Any:
         widths = ("latent_dim", "rope_dim", "head_dim", "value_dim", "top_k")
         options |= {name: getattr(self, name) for name in widths}
-        return LatentAttention(*sizes[:3], self.heads, dtype, kv_dtype=kv_dtype, **options)
+        return LatentAttention(*sizes, self.heads, dtype, kv_dtype=kv_dtype, **options)
 
     def state_bytes(self, rank: Rank, length: Any) -> Any:
         return (self.latent_dim + self.rope_dim) * rank.kv_bytes * length
@@ -262,17 +267,17 @@ class Indexer(Mixer):
 
     def kernel(self, sizes: Sequences, dtype: Any, kv_dtype: Any, **options: Any) -> Attention:
         options |= {"kv_heads": 1, "kv_dtype": _FP8}
-        return Attention(*sizes[:3], self.heads, self.width / 2, dtype, **options)
+        return Attention(*sizes, self.heads, self.width / 2, dtype, **options)
 
     def forward(self, rank: Rank, batch: Batch) -> list[Op]:
         if not batch.groups:
             return []
         scores = sum(x.count * x.q_len * (x.kv_len - x.q_len / 2) for x in batch.groups)
-        pick = Elementwise(FP32 * scores, 0, flops=scores, rows=batch.tokens).in_model()
+        pick = Elementwise(FP32_BYTES * scores, 0, flops=scores, rows=batch.tokens).in_model()
         return [*super().forward(rank, batch), Op(pick, name="top keys")]
 
     def state_bytes(self, rank: Rank, length: Any) -> Any:
-        return (self.width + FP32) * length
+        return (self.width + FP32_BYTES) * length  # Each 8-bit key has an fp32 scale.
 
 
 @dataclasses.dataclass
@@ -298,8 +303,8 @@ class Recurrence(Mixer):
         return Scan(sizes.count, sizes.q_len, *widths, dtype, rule=self.rule, **named)
 
     def state_bytes(self, rank: Rank, length: Any) -> Any:
-        state = self.heads * self.key_dim * self.value_dim * FP32
-        return state + self.history * rank.wide_bytes + 0 * length
+        state = self.heads * self.key_dim * self.value_dim * FP32_BYTES
+        return state + self.history * rank.wide_bytes
 
 
 @dataclasses.dataclass
@@ -343,7 +348,7 @@ class Routed(Part):
         return Op(work.in_model(), name=self.name + " backward" * backward)
 
     def exchanges(self, rank: Rank, batch: Batch) -> list[Op]:
-        """Sending tokens to their experts, and the results back."""
+        """The two ops that send tokens to their experts and bring the results back, or none."""
         # In inference, every rank of one replica already holds every token.
         gpus = xp.where((rank.expert_replicas > 1) | rank.training, rank.ep, 1)
         if not present(gpus > 1):
@@ -359,10 +364,11 @@ class Routed(Part):
             Op(back, name="combine", stream="expert"),
         ]
 
-    def _unfused(self, rank: Rank, batch: Batch) -> list[Op]:
+    def _sorting(self, rank: Rank, batch: Batch) -> list[Op]:
         """A trainer sorts the routed tokens in passes of its own, and reads their counts."""
         if not rank.training:
             return []
+        # The framework's `expert` factor turns the pause's count of experts into seconds.
         work = streaming(rank, batch.tokens * self.top_k / rank.tp, self.inputs, self.inputs)
         return [
             FrameworkOp(work, name="permute", factor="permutes"),
@@ -370,7 +376,7 @@ class Routed(Part):
         ]
 
     def forward(self, rank: Rank, batch: Batch) -> list[Op]:
-        return [*self._unfused(rank, batch), self._experts(rank, batch, False)]
+        return [*self._sorting(rank, batch), self._experts(rank, batch, False)]
 
     def backward(self, rank: Rank, batch: Batch) -> list[Op]:
-        return [*self._unfused(rank, batch), self._experts(rank, batch, True)]
+        return [*self._sorting(rank, batch), self._experts(rank, batch, True)]

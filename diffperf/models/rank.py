@@ -17,12 +17,12 @@ class Format(NamedTuple):
 
 
 def present(amount: Any) -> bool:
-    """Whether an op with so many repeats may run. One that is known not to is left out."""
+    """Whether `amount` may be above 0, as any traced value may. It decides if an op is built."""
     return traced(amount) or bool(np.any(np.asarray(amount) > 0))
 
 
 def by_code(code: Any, values: Any) -> Any:
-    """The value at the place that a float `code` holds."""
+    """`values[code]`, where `code` is a float and may be traced."""
     return xp.take(xp.asarray(list(values)), xp.asarray(code).astype(int), 0)
 
 
@@ -31,7 +31,11 @@ def element_bytes(code: Any) -> Any:
 
 
 class Rank(NamedTuple):
-    """Every size is one number."""
+    """What parts need to know of a step. Every size is a scalar.
+
+    "Wide" is the precision of activations, as opposed to a narrow one such as fp8. Each `_code` is
+    an index into `DTYPES`, and each `_bytes` the size of one element.
+    """
 
     training: bool
     decoding: bool
@@ -46,18 +50,21 @@ class Rank(NamedTuple):
     weights_code: Any
     matmul_bytes: Any
     wide_code: Any
-    """The precision of activations: `dtype`, or bf16 if that is narrow."""
+    """The step's `dtype`, or bf16 if that is narrow."""
     wide_bytes: Any
     kv_code: Any
     kv_bytes: Any
 
     def codes(self, stored: Format | None, wide: bool = False) -> tuple[Any, Any]:
-        """The precisions of a matrix's product and of its weights."""
+        """The precisions of a matrix's product and of its weights.
+
+        A checkpoint's `stored` format decides. Without one, a `wide` matrix is never narrowed.
+        """
         if stored is not None:
             dtype = self.wide_code if stored.dtype == "bf16" else DTYPES.index(stored.dtype)
             return np.float32(0) + dtype, np.float32(DTYPES.index(stored.weights))
         return (self.wide_code,) * 2 if wide else (self.dtype_code, self.weights_code)
 
     def stored_bytes(self, stored: Format | None, wide: bool = False) -> Any:
-        """Of one weight, with its share of the scales."""
+        """The bytes of one weight, with its share of the scales."""
         return by_code(self.codes(stored, wide)[1], STORED_BYTES.values())

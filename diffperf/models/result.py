@@ -99,18 +99,19 @@ def build(step: Step, hw: Hardware) -> tuple[Program, _Needs]:
         program, needs = prepare(_build, step)
     else:
         dtype = jax.dtypes.canonicalize_dtype(float)
-        program, needs = _built(tree, tuple(map(float, leaves)), dtype)
+        program, needs = _build_cached(tree, tuple(map(float, leaves)), dtype)
     return supported_program(program, step, hw), needs
 
 
 def supported_program(program: Program, step: Step, hw: Hardware) -> Program:
-    if not any(kind.formats for kind in step.model.kinds):
+    """The program, with a quantised checkpoint's products in precisions that the GPU has."""
+    if not step.model.is_quantised:
         return program
     return eqx.tree_at(lambda x: x.tables, program, tuple(supported(x, hw) for x in program.tables))
 
 
 def supported(work: Any, hw: Hardware) -> Any:
-    """A checkpoint's products in a precision that the GPU has."""
+    """`supported_program`, for one table of kernels."""
     if not isinstance(work, Gemm | Moe):
         return work
     given = work.dtype_code, work.weights_dtype_code, hw.sm.fp8_ratio, hw.sm.fp4_ratio
@@ -120,14 +121,16 @@ def supported(work: Any, hw: Hardware) -> Any:
 def _supported(given: tuple[Array, ...], _: tuple[()]) -> Array:
     """Servers widen the weights where the tensor cores lack their precision. Where those have
     fp4, they multiply mxfp4 weights by fp8 activations."""
-    dtype, weights, fp8, fp4 = given
-    bf16, eight, blocks, four, mx = map(DTYPES.index, ("bf16", "fp8", "fp8_block", "fp4", "mxfp4"))
-    lacks = (((dtype == eight) | (dtype == blocks)) & (fp8 == 0)) | ((dtype == four) & (fp4 == 0))
-    return jnp.where((weights == mx) & (fp4 > 0), eight, jnp.where(lacks, bf16, dtype))
+    dtype, weights, fp8_ratio, fp4_ratio = given
+    code = DTYPES.index
+    is_fp8, is_fp4 = (dtype == code("fp8")) | (dtype == code("fp8_block")), dtype == code("fp4")
+    lacking = (is_fp8 & (fp8_ratio == 0)) | (is_fp4 & (fp4_ratio == 0))
+    native_mxfp4 = (weights == code("mxfp4")) & (fp4_ratio > 0)
+    return jnp.where(native_mxfp4, code("fp8"), jnp.where(lacking, code("bf16"), dtype))
 
 
 @functools.lru_cache(64)
-def _built(tree: Any, values: tuple[float, ...], dtype: Any) -> tuple[Program, _Needs]:
+def _build_cached(tree: Any, values: tuple[float, ...], dtype: Any) -> tuple[Program, _Needs]:
     """The programs of recent steps are kept, since building one takes longer than running it."""
     return _build(tree.unflatten(np.array(values, dtype)))
 
@@ -136,9 +139,9 @@ def _build(step: Step) -> tuple[Program, _Needs]:
     rank, training = step.rank(), step.phase == "train"
     memory = (footprint.training_memory if training else footprint.inference_memory)(step, rank)
     program = (training_program if training else inference_program)(step, rank)
-    everywhere = step.batch * (1 if training else step.dp)
-    tokens = everywhere * (1 if step.phase == "decode" else step.context)
-    flops = everywhere / step.gpus * footprint.sequence_flops(step)
+    global_batch = step.batch * (1 if training else step.dp)
+    tokens = global_batch * (1 if step.phase == "decode" else step.context)
+    flops = global_batch / step.gpus * footprint.sequence_flops(step)
     reserve = footprint.reserve(step, memory)
     return program, _Needs(memory, reserve, step.batch, tokens, flops, step.peak_code)
 
@@ -164,6 +167,7 @@ def _totals(given: tuple[_Needs, Array, Hardware], _: tuple[()]) -> dict[str, An
 
 
 def peak_rate(dtype_code: Array, hw: Hardware) -> Array:
+    """The datasheet's FLOP/s in a precision."""
     rate = precision(hw, dtype_code).rate
     rated = jnp.where(dtype_code == DTYPES.index("fp32"), 1, hw.sm.rated_fraction)
     return hw.sm.count * hw.sm.clock * rated * rate

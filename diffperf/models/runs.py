@@ -21,12 +21,13 @@ UNSTATED = -1
 """In a column of choices, leaves the choice to the model."""
 STACKS = {"train": TRAINERS, "serve": SERVERS}
 
-_UNLESS_ZERO = ("rate", "requests", "token_budget", "max_running")
+_OPTIONAL = ("rate", "requests", "token_budget", "max_running")
+"""Columns in which 0 means that `serve` is not given the argument."""
 _PRECISIONS = ("dtype", "weights_dtype", "kv_dtype")
 
 
 def _stack_code(label: object, op: str) -> int:
-    """A label may have a version after the name."""
+    """The code of the stack that a label such as "vLLM 0.11" names, whatever its version."""
     name = canonical(re.split(r"[ =@]|[-_]?v?\d", str(label or "").strip())[0])
     return STACKS[op].index(name) if name in STACKS[op] else UNSTATED
 
@@ -46,17 +47,18 @@ def unknown_stacks(labels: Iterable[object], op: str) -> list[str]:
 
 def have_experts(names: Iterable[str]) -> np.ndarray:
     listed = list(names)
-    answers = {name: expert_count(load_model(name, False)) > 0 for name in set(listed)}
+    answers = {name: expert_count(load_model(name, checkpoint=False)) > 0 for name in set(listed)}
     return np.array([answers[name] for name in listed])
 
 
 def _training(name: str, stack: np.ndarray, **sizes: Any) -> Step:
-    model = load_model(name, False)
+    model = load_model(name, checkpoint=False)
     stack = np.where(stack == UNSTATED, usual_trainer(model, sizes["sharding"]), stack)
     return llm(model, "train", stack=stack, **sizes)
 
 
 def _serving(name: str, stack: np.ndarray, **sizes: Any) -> Step:
+    """The rows agree on their precisions, and on which of `_OPTIONAL` they state."""
     require(
         (sizes["concurrency"] > 0) != (sizes["rate"] > 0),
         "concurrency or rate is needed, and not both",
@@ -70,22 +72,18 @@ def _serving(name: str, stack: np.ndarray, **sizes: Any) -> Step:
 
 def steps(op: str, names: Sequence[str], columns: Mapping[str, np.ndarray]) -> Step:
     """One array of steps for rows that may each have another model."""
+    # Rows are built in groups that one call of `llm` or `serve` can take.
     keys = [columns["model"]]
     if op == "serve":
-        keys += [
-            *(columns[x] for x in _PRECISIONS),
-            *(columns[x] > 0 for x in _UNLESS_ZERO),
-        ]
-    which = np.unique(keys, axis=1, return_inverse=True)[1].ravel()
-    parts = []
-    for code in range(which.max() + 1):
-        sizes = {name: x[which == code] for name, x in columns.items() if name != "model"}
-        parts.append(
-            (_training if op == "train" else _serving)(
-                names[int(np.argmax(which == code))], **sizes
-            )
-        )
-    models = tuple(part.model for part in parts)
-    alike = (x.replace(models=models, model_code=x.model_code + i) for i, x in enumerate(parts))
-    order = np.argsort(np.argsort(which, kind="stable"))
-    return jax.tree.map(lambda *leaves: np.concatenate(leaves)[order], *alike)
+        keys += [*(columns[x] for x in _PRECISIONS), *(columns[x] > 0 for x in _OPTIONAL)]
+    group_of = np.unique(keys, axis=1, return_inverse=True)[1].ravel()
+    build = _training if op == "train" else _serving
+    groups = []
+    for group in range(group_of.max() + 1):
+        rows = np.flatnonzero(group_of == group)
+        sizes = {name: x[rows] for name, x in columns.items() if name != "model"}
+        groups.append(build(names[int(rows[0])], **sizes))
+    models = tuple(each.model for each in groups)
+    alike = (x.replace(models=models, model_code=x.model_code + i) for i, x in enumerate(groups))
+    table_order = np.argsort(np.argsort(group_of, kind="stable"))
+    return jax.tree.map(lambda *leaves: np.concatenate(leaves)[table_order], *alike)

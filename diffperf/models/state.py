@@ -8,43 +8,49 @@ from diffperf.arrays import xp
 from diffperf.models.parts import Routed
 from diffperf.models.rank import Rank, by_code
 from diffperf.models.step import SHARDINGS, Step
+from diffperf.sim.framework import TRAINERS
 
 
-class Habits(NamedTuple):
+class TrainerDefaults(NamedTuple):
     """What a trainer does by default, from its source."""
 
     gradient_bytes: Any
+    """The bytes that it stores for each parameter's gradient."""
     reduced_bytes: Any
-    """Of a gradient on the network."""
+    """The bytes of one gradient on the network."""
     logit_bytes: Any
-    """That the loss holds at once, for each logit."""
+    """The bytes that the loss holds at once for each logit."""
     accumulates: Any
     """Whether adding a microbatch's gradients to the total takes a pass of its own."""
     recomputed: Any
     """The share of the matmuls that selective recomputation runs again."""
 
 
-_HABITS = (
-    Habits(4, 2, 6, 0, 0),  # Megatron-LM, with the bf16 reduction of NVIDIA's recipes.
-    Habits(2, 2, 6, 1, 0),
-    Habits(2, 4, 6, 0, 1 / 3),  # Every second matmul is the smaller third of a Llama's.
-    Habits(6, 4, 14, 1, 0),  # Nanotron keeps a bf16 and an fp32 gradient.
-)
-"""In the order of `TRAINERS`."""
+_DEFAULTS = {
+    # NVIDIA's recipes reduce gradients in bf16.
+    "megatron": TrainerDefaults(4, 2, 6, accumulates=0, recomputed=0),
+    "foundry": TrainerDefaults(2, 2, 6, accumulates=1, recomputed=0),
+    # It recomputes every second matmul, which is about a third of a Llama's.
+    "torchtitan": TrainerDefaults(2, 4, 6, accumulates=0, recomputed=1 / 3),
+    # It keeps both a bf16 and an fp32 gradient.
+    "nanotron": TrainerDefaults(6, 4, 14, accumulates=1, recomputed=0),
+}
 
 
-def habits(step: Step) -> Habits:
-    return Habits(*(by_code(step.stack_code, column) for column in zip(*_HABITS, strict=True)))
+def trainer_defaults(step: Step) -> TrainerDefaults:
+    columns = zip(*(_DEFAULTS[name] for name in TRAINERS), strict=True)
+    return TrainerDefaults(*(by_code(step.stack_code, column) for column in columns))
 
 
 class Weights(NamedTuple):
-    """One rank's, in one block of each kind."""
+    """[kind]: the weights that one rank holds of one block."""
 
     dense: Any
     """Parameters that every replica has."""
     experts: Any
+    """Parameters of the routed experts."""
     stored_bytes: Any
-    """Of both, as a server holds them."""
+    """The bytes of both, as a server holds them."""
 
 
 def weights(step: Step, rank: Rank) -> Weights:
@@ -57,15 +63,16 @@ def weights(step: Step, rank: Rank) -> Weights:
             own = part.weights / (rank.ep * rank.expert_tp) if routed else part.weights
             dense, experts = dense + own * (not routed), experts + own * routed
             if part.has_weights:
-                stored += own * rank.stored_bytes(part.format, getattr(part, "wide", False))
+                stored += own * rank.stored_bytes(part.format, part.wide)
         rows.append((dense + 0 * step.tp, experts, stored))
     return Weights(*(xp.stack(column) for column in zip(*rows, strict=True)))
 
 
-def tables(step: Step, is_last: Any) -> tuple[Any, Any]:
+def embeddings_and_head(step: Step, is_last: Any) -> tuple[Any, Any]:
     """[stage]: a rank's parameters in the embeddings, and in the output head."""
     model, is_first = step.model, np.arange(len(is_last)) == 0
     table = model.vocabulary * model.hidden / step.tp
+    # A tied head needs a copy of its own if it is on another stage.
     head = table * xp.where(step.pp > 1, 1, 1 - model.tied) * is_last
     return (table + model.positions * model.hidden) * is_first, head
 
@@ -76,15 +83,15 @@ class Sharding(NamedTuple):
     level: Any
     """The ZeRO stage."""
     replicas: tuple[Any, Any]
-    """The ranks that have the same dense weights, and the same experts."""
+    """How many ranks have the same dense weights, and how many the same experts."""
     shards: tuple[Any, Any]
-    """Of those, the ones that divide the state."""
+    """How many of each divide the state among themselves."""
     each_microbatch: Any
     """Whether weights and gradients move for every microbatch. In a pipeline they move once a
     step, and stay whole in between."""
 
     def owned(self, dense: Any, experts: Any, level: str) -> Any:
-        """The parameters for which a rank holds what is divided from `level` on."""
+        """For how many parameters a rank holds the state that sharding `level` first divides."""
         divided = dense / self.shards[0] + experts / self.shards[1]
         return xp.where(self.level >= SHARDINGS.index(level), divided, dense + experts)
 

@@ -22,6 +22,9 @@ SHARDINGS = ("none", "optimizer", "gradients", "full", "hybrid")
 """The first four are ZeRO stages 0 to 3. The last is full sharding within groups of replicas."""
 RECOMPUTE = ("none", "full", "selective")
 
+EXTRA_STAGES = 4
+"""A trainer may give the embeddings, the last norm, the head and the loss a stage each."""
+
 _VOCABULARY_MULTIPLE = 64
 """Frameworks pad each rank's share of the vocabulary to this."""
 
@@ -53,11 +56,16 @@ class Trace:
     """Where the request of some index stands in its file."""
 
 
+def ep_within_replica(ep: Any, tp: Any) -> Any:
+    """The part of `ep` that the `tp` ranks of one replica provide."""
+    return xp.gcd(*(xp.round(x).astype(int) for x in (ep, tp))).astype(float)
+
+
 class Step(Workload):
     """What `llm` and `serve` return. Every size is a leaf, and all leaves have one shape."""
 
     models: tuple[Model, ...] = eqx.field(static=True)
-    """One, except for the rows of a table."""
+    """There is one, unless the steps are rows of a table. `model_code` then picks each row's."""
     phase: str = eqx.field(static=True)
     cuda_graph: bool = eqx.field(static=True)
     overlap: bool = eqx.field(static=True)
@@ -90,7 +98,7 @@ class Step(Workload):
     def __init__(self, **fields: Any):
         fields = {"trace": None, "disaggregated": False, "strict": False} | fields
         for field in dataclasses.fields(self):
-            if field.metadata:
+            if field.metadata.get("static"):
                 setattr(self, field.name, fields.pop(field.name))
         traffic = {
             name: size(name, x, zero=True) for name, x in fields.pop("traffic")._asdict().items()
@@ -127,13 +135,20 @@ class Step(Workload):
         return self.tp * self.pp * self.dp * self.cp + pool
 
     @property
+    def microbatches(self) -> Array:
+        """How many each replica runs in one step. Only training's `batch` spans the replicas."""
+        if self.phase == "train":
+            return self.batch / (self.dp * self.microbatch)
+        return self.batch / self.microbatch
+
+    @property
     def parameters(self) -> Any:
-        """Of the whole model."""
+        """The number of parameters in the whole model."""
         count, shape = self.model.parameters, np.shape(self.batch)
         return np.full(shape, float(count)) if shape else count
 
     def precision(self, column: str) -> Any:
-        """The name in `dtype`, `weights_dtype` or `kv_dtype`."""
+        """The name of the precision in `column`: `dtype`, `weights_dtype` or `kv_dtype`."""
         return names(self.column(column), DTYPES)
 
     def precisions(self) -> set[str]:
@@ -147,7 +162,7 @@ class Step(Workload):
 
     def rank(self) -> Rank:
         """Experts are spread over the tensor-parallel ranks first, and then over the replicas."""
-        within = xp.gcd(*(xp.round(x).astype(int) for x in (self.ep, self.tp))).astype(float)
+        within = ep_within_replica(self.ep, self.tp)
         width, kv_bytes = element_bytes(self.dtype_code), element_bytes(self.kv_dtype_code)
         wide_code = xp.where(width < 2, DTYPES.index("bf16"), self.dtype_code)
         wide_bytes, training = xp.maximum(width, 2), self.phase == "train"
@@ -190,14 +205,16 @@ class Step(Workload):
         embeddings are the first to take one fewer."""
         model, pp = self.model, self.pp
         layers = len(model.layers)
-        place = np.arange((layers + 4 if traced(pp) else int(pp)) + 1.0)
+        most_stages = layers + EXTRA_STAGES if traced(pp) else int(pp)
+        boundary = np.arange(most_stages + 1.0)
         fewest, extra = layers // pp, layers % pp
-        starts = place * fewest + xp.clip(place - (pp - extra > 1), 0, extra)
+        first_is_short = pp - extra > 1
+        starts = boundary * fewest + xp.clip(boundary - first_is_short, 0, extra)
         before = xp.take(model.before, xp.minimum(starts, layers).astype(int), 0)
-        counts = before[1:] - before[:-1]
-        last = place[:-1] == pp - 1
-        work = counts @ model.effort * ~last
-        return Stages(counts, last, last @ counts, (place[:-1] == xp.argmax(work)) @ counts)
+        counts, stage = before[1:] - before[:-1], boundary[:-1]
+        is_last = stage == pp - 1
+        is_fullest = stage == xp.argmax(counts @ model.usual_flops * ~is_last)
+        return Stages(counts, is_last, is_last @ counts, is_fullest @ counts)
 
 
 class Stages(NamedTuple):
@@ -206,6 +223,8 @@ class Stages(NamedTuple):
     counts: Any
     """[stage, kind]. Where `pp` is traced, the stages beyond it are empty."""
     is_last: Any
+    """[stage]"""
     last: Any
+    """[kind]: the counts on the last stage."""
     fullest: Any
-    """The stage before the last that has most work."""
+    """[kind]: the counts on whichever other stage has the most work."""

@@ -100,13 +100,9 @@ def llm(
     if training and weights_dtype is not None:
         raise InputError("weights_dtype is for inference; training takes only a dtype")
     read = load_model(model, checkpoint=not training and dtype is None and weights_dtype is None)
-    if (
-        not training
-        and weights_dtype is None
-        and isinstance(dtype, str)
-        and find_dtype(dtype) == "fp8"
-    ):
-        read = _as_published(model, read)
+    asks_for_fp8 = isinstance(dtype, str) and find_dtype(dtype) == "fp8"
+    if asks_for_fp8 and not training and weights_dtype is None:
+        read = _block_fp8_checkpoint(model) or read
     if microbatch is None:
         microbatch = 1 if training else batch
     counts = {"batch": batch, "context": context, "output_tokens": output_tokens}
@@ -147,21 +143,26 @@ def llm(
     return step
 
 
-def _as_published(source: Any, plain: Model) -> Model:
-    """A checkpoint in block fp8 is what people mean by "fp8" for it."""
+def _block_fp8_checkpoint(source: Any) -> Model | None:
+    """The model's checkpoint if it is published in block fp8, which "fp8" then means."""
     try:
         with warnings.catch_warnings(action="ignore"):
             published = load_model(source)
     except InputError:
-        return plain
+        return None
     formats = {each.dtype for kind in published.kinds for _, each in kind.formats}
-    return published if formats == {"fp8_block"} else plain
+    return published if formats == {"fp8_block"} else None
 
 
 def usual_trainer(model: Model, level: Any) -> Any:
-    """FSDP trains today's models with current attention kernels, and trained MPT with older."""
-    older = any(isinstance(kind, Attention) and not kind.rotary for kind in model.kinds)
-    sharded = TRAINERS.index("foundry" if older and len(model.kinds) == 2 else "torchtitan")
+    """The code of the trainer to assume at a sharding `level`.
+
+    It is Megatron-LM unless gradients are sharded. Then it is torchtitan, or for a model like MPT,
+    LLM Foundry, whose runs had older attention kernels.
+    """
+    lacks_rotary = any(isinstance(kind, Attention) and not kind.rotary for kind in model.kinds)
+    like_mpt = lacks_rotary and len(model.kinds) == 2  # One kind of attention and one of MLP.
+    sharded = TRAINERS.index("foundry" if like_mpt else "torchtitan")
     return xp.where(level >= SHARDINGS.index("gradients"), sharded, TRAINERS.index("megatron"))
 
 
@@ -170,11 +171,13 @@ def _warn(message: str) -> None:
 
 
 def canonical(name: Any) -> str:
+    """The usual spelling of a phase, a sharding, a kind of recomputation or a stack."""
     word = str(name).strip().lower().replace("-", "").replace("_", "")
     return next((known for known, others in _SPELLINGS.items() if word in others.split()), word)
 
 
 def count(name: str, value: Any, zero: bool = False) -> Any:
+    """`size`, for an argument that must be whole numbers."""
     numbers = size(name, value, zero=zero)
     if not traced(numbers) and (wrong := (numbers % 1 != 0) | (numbers > LARGEST)).any():
         raise InputError(
