@@ -9,13 +9,20 @@ from diffperf.serving import grid
 from diffperf.serving.scheduler import Record, Requests, Rules, schedule
 
 WAVES = 10
-"""A closed loop sends so many requests for each client, as benchmarks usually do."""
+"""A closed loop sends this many requests for each client, as benchmarks usually do."""
 _FEWEST, _USUAL, _MOST = 40, 2000, 20_000
-"""Requests, where their number is not stated."""
+"""The numbers of requests that are measured, where none is stated."""
 _EDGE = 0.25
 """Poisson traffic has this share more requests at each end, which are not measured."""
 _NUDGE = 0.04
-"""Of the costs, in a second run that shows how the scheduler's decisions answer them."""
+"""The relative change of the costs in the runs that give finite differences."""
+_ROOM_NUDGES = 3
+"""The cache's room is changed by this many nudges, as it acts only through whole requests."""
+_LEAST_SPREAD = 0.2
+"""The spread of lengths in the run that finds a server's capacity, so that it has no waves."""
+_STATISTICS = {"": (0.5, 0.5), "_p50": (0.5, 0.1), "_p99": (0.99, 0.01)}
+"""By the suffix of a latency's name, the requests whose mean gives its derivative: those around a
+quantile, up to a distance on each side."""
 
 
 class Load(NamedTuple):
@@ -35,7 +42,7 @@ class Load(NamedTuple):
 
 
 class Figures(NamedTuple):
-    """Of one scheduler. Those up to `running` have derivatives."""
+    """What is measured of one scheduler. The figures up to `running` have derivatives."""
 
     ttft: Any
     tpot: Any
@@ -56,7 +63,7 @@ class Figures(NamedTuple):
     """The number of the first request that cannot fit even alone, or 0."""
 
 
-_SMOOTH = Figures._fields.index("running") + 1
+_DIFFERENTIABLE = Figures._fields.index("running") + 1
 
 
 class Outcome(NamedTuple):
@@ -66,14 +73,18 @@ class Outcome(NamedTuple):
 
 
 def _drawn(load: Load, count: int, rate: float = 0) -> Requests:
-    """Lengths and gaps cover their distributions evenly, in an order that is always the same."""
+    """`count` requests. Their lengths and gaps cover their distributions evenly, in an order that
+    is always the same."""
     random = np.random.default_rng(0)
-    places = [random.permutation((np.arange(count) + 0.5) / count) for _ in range(3)]
-    inputs, outputs = (
-        np.maximum(np.round(mean * (1 + load.length_spread * (2 * place - 1))), 1)
-        for mean, place in zip(load[:2], places, strict=False)
-    )
-    arrivals = np.cumsum(-np.log(places[2])) / rate if rate else None
+
+    def quantiles() -> np.ndarray:
+        return random.permutation((np.arange(count) + 0.5) / count)
+
+    def lengths(mean: float) -> np.ndarray:
+        return np.maximum(np.round(mean * (1 + load.length_spread * (2 * quantiles() - 1))), 1)
+
+    inputs, outputs = lengths(load.input_tokens), lengths(load.output_tokens)
+    arrivals = np.cumsum(-np.log(quantiles())) / rate if rate else None
     return Requests(inputs, outputs, np.minimum(load.prefix_tokens, inputs - 1), arrivals)
 
 
@@ -84,10 +95,9 @@ class _Experiment:
         self.load, self.most_rate, self.measured = load, np.inf, slice(None)
         stated, every = round(load.requests), listed or _drawn(load, _FEWEST)
         longest = every.inputs + every.outputs
-        self.unfit = np.flatnonzero(rules.base + rules.slope * longest > rules.room / rules.width)
-        self.rules = rules._replace(
-            room=rules.room - rules.slope * every.cached.max() * rules.width
-        )
+        self.unfit = np.flatnonzero(~rules.has_room_for(longest))
+        shared_prefix = rules.slope * every.cached.max() * rules.width
+        self.rules = rules._replace(room=rules.room - shared_prefix)
         if listed:
             turn = round(load.lanes)
             self.requests = Requests._make(x if x is None else x[::turn] for x in listed)
@@ -100,20 +110,19 @@ class _Experiment:
             self._open_loop(costs, stated)
 
     def _open_loop(self, costs: np.ndarray, stated: int) -> None:
-        """A server with an endless queue shows its capacity. Past that, it is the run."""
+        """Find the server's capacity from a closed loop that always has a queue, and then draw
+        the arrivals. If their rate is beyond that capacity, the closed loop stays as the run."""
         load, rules = self.load, self.rules
-        held = rules.base + rules.slope * (
-            load.input_tokens - load.prefix_tokens + load.output_tokens / 2
-        )
+        held = rules.cache_bytes(load.input_tokens - load.prefix_tokens + load.output_tokens / 2)
         batch = int(np.clip(rules.room / max(held, 1), 1, rules.most_running * rules.width))
-        self.requests = _drawn(
-            load._replace(length_spread=max(load.length_spread, 0.2)), max(5 * batch, 200)
-        )
+        # Five full batches are served. The first and half of the last are not the steady state.
+        spread = load._replace(length_spread=max(load.length_spread, _LEAST_SPREAD))
+        self.requests = _drawn(spread, max(5 * batch, 200))
         self.rules = rules._replace(clients=2 * batch)
         begun = np.sort(schedule(costs, self.requests, self.rules).first)[batch : -batch // 2]
         self.most_rate = (len(begun) - 1) / (begun[-1] - begun[0])
         if load.rate < self.most_rate:
-            # In coarse steps, so that similar designs meet the same requests.
+            # The count is one of only two, so that similar designs meet the same requests.
             needed = 2 * WAVES * batch * load.rate / self.most_rate
             count = stated or (_USUAL if needed < 2 * _USUAL else _MOST // 2)
             edge = round(count * _EDGE)
@@ -131,15 +140,16 @@ class _Experiment:
         return sent[0], sent[-1] if steady else record.last.max()
 
     def latencies(self, record: Record) -> tuple[np.ndarray, np.ndarray]:
+        """Each measured request's time to first token, and its time per output token."""
         gaps = np.maximum(self.requests.outputs - 1, 1)
         ttft, tpot = record.first - record.sent, (record.last - record.first) / gaps
         return ttft[self.measured], tpot[self.measured]
 
     def shares(self, record: Record) -> np.ndarray:
-        """Of each run of steps, the share within the window, over the window's length."""
-        (start, end), lasts = self.window(record), record.steps.repeats * record.steps.seconds
-        inside = np.diff(np.clip(np.cumsum(np.append(0, lasts)), start, end))
-        return inside / lasts / (end - start)
+        """[run]: weights that turn the totals of the runs of steps into a rate in the window."""
+        (start, end), durations = self.window(record), record.steps.repeats * record.steps.seconds
+        inside = np.diff(np.clip(np.cumsum(np.append(0, durations)), start, end))
+        return inside / durations / (end - start)
 
     def figures(self, record: Record) -> np.ndarray:
         load, steps, (ttft, tpot) = self.load, record.steps, self.latencies(record)
@@ -147,41 +157,45 @@ class _Experiment:
         rate = min(load.rate, self.most_rate)
         throughput = tokens.mean() * rate if rate else tokens.sum() / (end - start)
         if self.measured.start and not rate:  # By Little's law, which needs no window.
-            throughput = (
-                self.rules.clients * tokens.sum() / (record.last - record.sent)[self.measured].sum()
-            )
+            in_server = (record.last - record.sent)[self.measured].sum()
+            throughput = self.rules.clients * tokens.sum() / in_server
         good = (ttft <= (load.ttft_limit or np.inf)) & (tpot <= (load.tpot_limit or np.inf))
         timed = tpot[tokens > 1] if np.any(tokens > 1) else ttft
-        waits = [np.inf] * 3 if self.overloaded else [ttft.mean(), *np.quantile(ttft, [0.5, 0.99])]
-        paces = [timed.mean(), *np.quantile(timed, [0.5, 0.99])]
-        return np.array(
-            [
-                *(x for pair in zip(waits, paces, strict=True) for x in pair),
-                throughput,
-                throughput * np.average(good, weights=tokens) * (not self.overloaded),
-                self.shares(record) @ (steps.repeats * steps.seconds * steps.requests),
-                steps.requests.max(initial=0),
-                steps.used.max(initial=0),
-                record.preemptions,
-                record.short_of_room,
-                self.most_rate,
-                self.unfit[0] + 1 if len(self.unfit) else 0,
-            ]
+        ttft_mean, ttft_p50, ttft_p99 = [np.inf] * 3 if self.overloaded else _summary(ttft)
+        tpot_mean, tpot_p50, tpot_p99 = _summary(timed)
+        figures = Figures(
+            ttft=ttft_mean,
+            tpot=tpot_mean,
+            ttft_p50=ttft_p50,
+            tpot_p50=tpot_p50,
+            ttft_p99=ttft_p99,
+            tpot_p99=tpot_p99,
+            tokens_per_second=throughput,
+            goodput=throughput * np.average(good, weights=tokens) * (not self.overloaded),
+            running=self.shares(record) @ (steps.repeats * steps.seconds * steps.requests),
+            peak_running=steps.requests.max(initial=0),
+            peak_bytes=steps.used.max(initial=0),
+            preemptions=record.preemptions,
+            short_of_room=record.short_of_room,
+            most_rate=self.most_rate,
+            unfit=self.unfit[0] + 1 if len(self.unfit) else 0,
         )
+        return np.array(figures)
 
     def paid(self, record: Record, weights: np.ndarray) -> np.ndarray:
-        """[row, cell]: the costs in some `weights` [row, run] of each run of steps."""
+        """[row, cell]: how often each cost adds to the time of the runs of steps, where each row
+        of `weights` [row, run] says how much each run counts."""
         steps, host = record.steps, grid.HOST
-        each = weights * steps.repeats * (steps.requests > 0)
-        on_gpu = each * (1 - steps.launching)
-        return self.kernels(record, on_gpu) + _at(
-            (host.step, each.sum(1)),
-            (host.sequence, each @ steps.requests / self.rules.width),
-            (host.prompt_launch, each @ (steps.launching * steps.has_prompts)),
-            (host.decode_launch, each @ (steps.launching * (1 - steps.has_prompts))),
-        )
+        counts = weights * steps.repeats * (steps.requests > 0)
+        paid = self.kernels(record, counts * (1 - steps.launching))
+        paid[:, host.step] = counts.sum(1)
+        paid[:, host.sequence] = counts @ steps.requests / self.rules.width
+        paid[:, host.prompt_launch] = counts @ (steps.launching * steps.has_prompts)
+        paid[:, host.decode_launch] = counts @ (steps.launching * (1 - steps.has_prompts))
+        return paid
 
     def kernels(self, record: Record, counts: np.ndarray) -> np.ndarray:
+        """[row, cell]: how often the GPU runs each cell, in `counts` [row, run] steps."""
         steps, (run, size, history, share) = record.steps, record.chunks.T
         return (
             grid.spread("own", [steps.own], counts)
@@ -197,11 +211,9 @@ class _Experiment:
         return grid.spread("pool", [sizes], np.full((1, len(sizes)), 1 / len(sizes)))[0]
 
 
-def _at(*columns: tuple[Any, np.ndarray]) -> np.ndarray:
-    placed = np.zeros((len(columns[0][1]), grid.CELLS))
-    for cell, values in columns:
-        placed[:, cell] = values
-    return placed
+def _summary(values: np.ndarray) -> list[float]:
+    """The mean, the median and the 99th percentile."""
+    return [values.mean(), *np.quantile(values, [0.5, 0.99])]
 
 
 def _covered(
@@ -223,20 +235,26 @@ def _near(values: np.ndarray, quantile: float, reach: float) -> np.ndarray:
 
 def _replayed(run: _Experiment, record: Record, figures: Figures) -> np.ndarray:
     """[figure, cell]: the derivatives if every step kept the batch that it had."""
-    steps, (ttft, tpot), rows = record.steps, run.latencies(record), []
-    lasts = steps.repeats * steps.seconds
-    ends = np.cumsum(np.append(0, lasts))
-    queued, first, last = (x[run.measured] for x in record[1:4])
+    steps, (ttft, tpot) = record.steps, run.latencies(record)
+    durations = steps.repeats * steps.seconds
+    ends = np.cumsum(np.append(0, durations))
+    queued, first, last = (x[run.measured] for x in (record.queued, record.first, record.last))
     gaps = np.maximum(run.requests.outputs[run.measured] - 1, 1)
-    for quantile, reach in ((0.5, 0.5), (0.5, 0.1), (0.99, 0.01)):
-        rows.append(_covered(ends, queued, first, _near(ttft, quantile, reach)) / lasts)
-        rows.append(_covered(ends, first, last, _near(tpot, quantile, reach) / gaps) / lasts)
+    rows = {}  # For each figure, its derivative by the duration of each run of steps.
+    for suffix, (quantile, reach) in _STATISTICS.items():
+        waiting, decoding = _near(ttft, quantile, reach), _near(tpot, quantile, reach) / gaps
+        rows[f"ttft{suffix}"] = _covered(ends, queued, first, waiting) / durations
+        rows[f"tpot{suffix}"] = _covered(ends, first, last, decoding) / durations
     # In a closed loop the run only lasts longer. In an open one, more requests are in the batch.
     shares, is_open = run.shares(record), run.requests.arrivals is not None
-    rows += [-figures.tokens_per_second * shares, -figures.goodput * shares]
-    rows.append(is_open * figures.running / figures.tpot * rows[1])
-    slopes = run.paid(record, np.array(rows))
-    slopes[0:6:2, grid.HOST.request], slopes[0:6:2, grid.HOST.token] = 1, run.requests.inputs.mean()
+    rows["tokens_per_second"] = -figures.tokens_per_second * shares
+    rows["goodput"] = -figures.goodput * shares
+    rows["running"] = is_open * figures.running / figures.tpot * rows["tpot"]
+    slopes = run.paid(record, np.array([rows[x] for x in Figures._fields[:_DIFFERENTIABLE]]))
+    # The way to the scheduler lies outside the steps, and adds to every time to first token.
+    ttfts = [Figures._fields.index(f"ttft{suffix}") for suffix in _STATISTICS]
+    slopes[ttfts, grid.HOST.request] = 1
+    slopes[ttfts, grid.HOST.token] = run.requests.inputs.mean()
     return slopes
 
 
@@ -245,9 +263,8 @@ def simulate_run(costs: np.ndarray, load: Load, rules: Rules, listed: Requests |
     run = _Experiment(costs, load, rules, listed)
     record = schedule(costs, run.requests, run.rules)
     figures, steps = run.figures(record), record.steps
-    usage = run.kernels(record, (run.shares(record) * steps.repeats * (steps.requests > 0))[None])[
-        0
-    ]
+    steps_a_second = run.shares(record) * steps.repeats * (steps.requests > 0)
+    (usage,) = run.kernels(record, steps_a_second[None])
     if rules.pool:
         usage += run.pool_work() * Figures(*figures).tokens_per_second / run.requests.outputs.mean()
     return Outcome(figures, usage)
@@ -267,37 +284,37 @@ def differentiate_run(
     record = schedule(costs, run.requests, run.rules)
     figures = run.figures(record)
     slopes, room = np.zeros((len(figures), grid.CELLS)), np.zeros(len(figures))
-    slopes[:_SMOOTH] = _replayed(run, record, Figures(*figures))
+    slopes[:_DIFFERENTIABLE] = _replayed(run, record, Figures(*figures))
 
-    def answer(changed: Callable[[float], tuple[np.ndarray, Rules]]) -> np.ndarray:
-        """The figures' derivatives by the logarithm of some factor."""
+    def finite_difference(changed: Callable[[float], tuple[np.ndarray, Rules]]) -> np.ndarray:
+        """The figures' derivatives by a factor, for which `changed` gives costs and rules."""
         down, up = (
-            run.figures(schedule(each, run.requests, under))[:_SMOOTH]
+            run.figures(schedule(each, run.requests, under))[:_DIFFERENTIABLE]
             for each, under in map(changed, (1 - _NUDGE, 1 + _NUDGE))
         )
         with np.errstate(invalid="ignore"):
             return np.nan_to_num((up - down) / (2 * _NUDGE))
 
     def rescale(cells: np.ndarray) -> None:
-        real = answer(lambda factor: (np.where(cells, costs * factor, costs), run.rules))
-        replayed = slopes[:_SMOOTH, cells] @ costs[cells]
-        ratio = np.divide(real, replayed, out=np.zeros(_SMOOTH), where=replayed != 0)
-        slopes[:_SMOOTH, cells] *= ratio[:, None]
+        """Scale the slopes of a mask of cells, so that together they match a finite difference."""
+        real = finite_difference(lambda factor: (np.where(cells, costs * factor, costs), run.rules))
+        replayed = slopes[:_DIFFERENTIABLE, cells] @ costs[cells]
+        ratio = np.divide(real, replayed, out=np.zeros(_DIFFERENTIABLE), where=replayed != 0)
+        slopes[:_DIFFERENTIABLE, cells] *= ratio[:, None]
 
     place = np.arange(grid.CELLS)
-    pooled = (place >= grid.PLACES["pool"].start) & (place < grid.PLACES["pool"].stop)
-    pooled |= place == grid.HOST.transfer
+    pooled = grid.OF_POOL | (place == grid.HOST.transfer)
     if rules.pool or (run.requests.arrivals is not None):
         in_steps = ~pooled & (place != grid.HOST.request) & (place != grid.HOST.token)
         rescale(in_steps & grid.OF_PROMPTS)
         rescale(in_steps & ~grid.OF_PROMPTS)
     if rules.pool:
-        moved = rules.base + rules.slope * run.requests.inputs.mean()
-        slopes[:_SMOOTH] += run.pool_work() + moved * (place == grid.HOST.transfer)
+        moved = rules.cache_bytes(run.requests.inputs.mean())
+        slopes[:_DIFFERENTIABLE] += run.pool_work() + moved * (place == grid.HOST.transfer)
         rescale(pooled)
     if by_room and record.short_of_room and rules.room > 0:
-        resized = answer(
-            lambda factor: (costs, run.rules._replace(room=run.rules.room * factor**3))
+        resized = finite_difference(
+            lambda factor: (costs, run.rules._replace(room=run.rules.room * factor**_ROOM_NUDGES))
         )
-        room[:_SMOOTH] = resized / (3 * run.rules.room)
+        room[:_DIFFERENTIABLE] = resized / (_ROOM_NUDGES * run.rules.room)
     return figures, slopes, room

@@ -17,6 +17,7 @@ LENGTHS = (2, 128, 512, 1024, 2048, 4096, 8192, 32768, 262144)
 CHUNKS = (1, 128, 256, 512, 768, 1024, 1536, 2048, 3072, 4096, 6144, 8192, 12288, 16384, 24576,
           32768, 49152, 65536, 98304, 131072)  # fmt: skip
 HISTORIES = (0, 8192, 262144)
+"""The tokens of a prompt that come before a chunk."""
 LARGEST_DECODE = 512
 """Tokens in the largest CUDA graph, beyond which servers take their kernels for prompts."""
 
@@ -37,7 +38,7 @@ class Host(NamedTuple):
 
     step: Any
     sequence: Any
-    """For each request in a step."""
+    """What each request adds to a step."""
     prompt_launch: Any
     """A step with prompts takes at least as long as the host needs to launch it."""
     decode_launch: Any
@@ -46,7 +47,7 @@ class Host(NamedTuple):
     token: Any
     """What each token of the prompt adds to that."""
     transfer: Any
-    """For each byte of a cache, from a prefill pool."""
+    """The time to bring one byte of a cache from a prefill pool."""
 
 
 def _places() -> dict[str, slice]:
@@ -57,6 +58,7 @@ def _places() -> dict[str, slice]:
 
 
 PLACES = _places()
+"""Where each part's cells lie in the vector."""
 CELLS = PLACES["host"].stop
 HOST = Host(*range(PLACES["host"].start, CELLS))
 """The cell of each host time."""
@@ -75,18 +77,27 @@ def _of_prompts() -> np.ndarray:
 
 
 OF_PROMPTS = _of_prompts()
-"""The cells that mostly steps with prompts pay."""
+"""A mask of the cells that steps with prompts use, and other steps seldom do."""
+OF_POOL = np.isin(np.arange(CELLS), np.arange(CELLS)[PLACES["pool"]])
+"""A mask of the prefill pool's cells."""
 
 
 def spread(part: str, sizes: Sequence[np.ndarray], amounts: np.ndarray) -> np.ndarray:
-    """[row, cell]: so many `amounts` [row, use] of work at some sizes [use], dealt to the cells
-    around each size. Beyond an axis's ends, its last two cells are extrapolated."""
+    """[row, cell]: how often each cell's cost is paid, by linear interpolation.
+
+    `sizes` has an array [use] for each of the part's axes, and `amounts` [row, use] says how often
+    the part runs at each of those sizes. Beyond an axis, its last two cells are extrapolated.
+    """
+    # The cells around each size, each with its weight. Every axis doubles their number.
     corners = [(np.zeros(amounts.shape[1], int), np.ones(amounts.shape[1]))]
     for knots, size in zip(map(np.array, AXES[part]), sizes, strict=True):
         low = np.clip(np.searchsorted(knots, size, "right") - 1, 0, len(knots) - 2)
         share = np.maximum((size - knots[low]) / (knots[low + 1] - knots[low]), 0)
-        sides = (low, 1 - share), (low + 1, share)
-        corners = [(at * len(knots) + i, w * x) for at, w in corners for i, x in sides]
-    cells = PLACES[part].start + np.concatenate([at for at, _ in corners])
+        corners = [
+            (cell * len(knots) + knot, weight * factor)
+            for cell, weight in corners
+            for knot, factor in ((low, 1 - share), (low + 1, share))
+        ]
+    cells = PLACES[part].start + np.concatenate([cell for cell, _ in corners])
     weights = np.array([weight for _, weight in corners])
     return np.array([np.bincount(cells, (row * weights).ravel(), CELLS) for row in amounts])

@@ -10,7 +10,7 @@ import functools
 import heapq
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,8 @@ from diffperf.serving import grid
 _GOLDEN = (math.sqrt(5) - 1) / 2
 """Its multiples spread the requests' delays evenly, from none to twice their mean. With one delay
 for all, each would meet the same point of a step."""
+_OUTPUT_ROUNDING, _PROMPT_ROUNDING = 1e-9, 1e-6
+"""With drafts, counts of tokens are fractions. A remainder this small is no token."""
 
 
 class Requests(NamedTuple):
@@ -34,10 +36,11 @@ class Rules(NamedTuple):
     """One scheduler, which drives `width` data-parallel ranks in step."""
 
     clients: int
-    """Of a closed loop."""
+    """The clients of a closed loop; 0 if requests arrive by a clock."""
     budget: float
     """Tokens in one step of one rank."""
     most_running: float
+    """Requests in one step of one rank."""
     mixes: bool
     """Whether decoding goes on in a step with prompts."""
     chunks: bool
@@ -55,9 +58,17 @@ class Rules(NamedTuple):
     queries: float = 1
     """Tokens that a decoding request puts in a step, with its draft."""
     gain: float = 1
-    """Those that it keeps, on average."""
+    """Tokens that it gets from a step, on average."""
     pool: float = 0
     """The prefill replicas that this scheduler has to itself; 0 if it prefills its own prompts."""
+
+    def cache_bytes(self, tokens: Any) -> Any:
+        """The size of the cache of a request with this many tokens."""
+        return self.base + self.slope * tokens
+
+    def has_room_for(self, tokens: Any) -> Any:
+        """Whether a request with this many tokens fits on a rank that has no other."""
+        return self.cache_bytes(tokens) <= self.room / self.width
 
 
 class Steps(NamedTuple):
@@ -65,14 +76,19 @@ class Steps(NamedTuple):
 
     repeats: np.ndarray
     seconds: np.ndarray
-    """Of each step."""
+    """The duration of each step of the run."""
     own: np.ndarray
+    """The tokens of the busiest rank."""
     shared: np.ndarray
+    """The tokens of the mean rank, which is what the experts see."""
     sampled: np.ndarray
+    """The tokens that pass through a rank's output head."""
     decoding: np.ndarray
+    """The decoding requests of the busiest rank."""
     length: np.ndarray
     """The mean context of the decoding requests."""
     requests: np.ndarray
+    """The requests in the step, over all ranks."""
     has_prompts: np.ndarray
     launching: np.ndarray
     """Whether it waits for the host's launches."""
@@ -81,20 +97,27 @@ class Steps(NamedTuple):
 
 
 class Record(NamedTuple):
-    """What happened. The first four have a time for each request."""
+    """What happened in a run."""
 
     sent: np.ndarray
+    """When each request left its client."""
     queued: np.ndarray
+    """When it was tokenised and had reached the server."""
     first: np.ndarray
+    """When it got its first token."""
     last: np.ndarray
+    """When it got its last."""
     steps: Steps
     chunks: np.ndarray
-    """[chunk]: its run of steps, its tokens, the tokens before it, and its share of its time."""
+    """[chunk of a prompt, 4]: its row in `steps`, its tokens, the tokens before it, and the share
+    of its attention's time that the step waits for."""
     preemptions: int
     short_of_room: bool
+    """Whether any request had to wait or go back because the cache was full."""
 
 
 def _between(knots: Sequence[float], size: float) -> tuple[int, float]:
+    """The knot below a size, and how far the size lies towards the next, as in `grid.spread`."""
     low = min(max(bisect.bisect_right(knots, size) - 1, 0), len(knots) - 2)
     return low, max((size - knots[low]) / (knots[low + 1] - knots[low]), 0)
 
@@ -103,9 +126,9 @@ def _curve(costs: np.ndarray, part: str) -> Callable[..., float]:
     """A part's seconds at any size."""
     axes, cells = grid.AXES[part], costs[grid.PLACES[part]].tolist()
 
-    def line(size: float, start: int = 0, knots: Sequence[float] = axes[-1]) -> float:
-        low, share = _between(knots, size)
-        return cells[start + low] * (1 - share) + cells[start + low + 1] * share
+    def line(size: float) -> float:
+        low, share = _between(axes[0], size)
+        return cells[low] * (1 - share) + cells[low + 1] * share
 
     if len(axes) == 1:
         return functools.cache(line)
@@ -122,6 +145,9 @@ def _curve(costs: np.ndarray, part: str) -> Callable[..., float]:
 
 
 class _Server:
+    """The state of one run. A request, named by its index `i`, passes through `coming`, `waiting`,
+    `prefilling` and `decoding`."""
+
     def __init__(self, costs: np.ndarray, requests: Requests, rules: Rules):
         self.rules, self.host = rules, grid.Host(*costs[grid.PLACES["host"]].tolist())
         self.cost = {part: _curve(costs, part) for part in grid.AXES}
@@ -130,20 +156,26 @@ class _Server:
         self.sent, self.queued, self.first, self.last = ([math.nan] * count for _ in range(4))
         self.made = [0.0] * count
         """Output tokens. Those of a decoding request are as of the tick at which it started."""
-        self.now = self.pool_free = self.tokeniser_free = 0.0
+        self.now = 0.0
+        self.pool_free = self.tokeniser_free = 0.0
+        """When the prefill pool and the tokeniser can next take a prompt."""
         self.visible = 0.0
         """The scheduler has seen the requests that came until then."""
         self.used = self.context = 0.0
         """The cache's bytes, and the tokens of all decoding requests."""
-        self.tick = self.preemptions = self.unfinished = self.unsent = 0
+        self.tick = 0
+        """The number of steps that have decoded."""
+        self.preemptions = self.unfinished = self.next_to_send = 0
         self.short_of_room = False
         self.coming: list[tuple[float, int]] = []
+        """A heap of the requests that were sent, by when they reach the scheduler."""
         self.waiting: collections.deque[int] = collections.deque()
         self.prefilling: dict[int, float] = {}
         """How many of each one's tokens are in the cache."""
         self.decoding: dict[int, int] = {}
         """The tick at which each started, the latest last."""
         self.endings: list[tuple[int, int, int]] = []
+        """A heap of (last tick, request, first tick). A preempted request leaves a stale entry."""
         self.steps: list[tuple[float, ...]] = []
         self.chunks: list[tuple[float, ...]] = []
         opening = np.zeros(rules.clients) if requests.arrivals is None else requests.arrivals
@@ -152,26 +184,25 @@ class _Server:
 
     def _send(self, time: float) -> None:
         """A client sends the next request."""
-        if (i := self.unsent) == len(self.inputs):
+        if (i := self.next_to_send) == len(self.inputs):
             return
-        self.unsent, self.unfinished, self.sent[i] = i + 1, self.unfinished + 1, time
+        self.next_to_send, self.unfinished, self.sent[i] = i + 1, self.unfinished + 1, time
         # One thread tokenises the prompts in turn.
         self.tokeniser_free = max(time, self.tokeniser_free) + self.host.token * self.inputs[i]
-        time = self.tokeniser_free + self.host.request * (2 * (0.5 + i * _GOLDEN) % 2)
+        jitter = 2 * (0.5 + i * _GOLDEN) % 2
+        time = self.tokeniser_free + self.host.request * jitter
         self.queued[i], rules = time, self.rules
         if rules.pool:
             work = self.cost["pool"](self.inputs[i] - self.cached[i])
             start = max(time, self.pool_free)
             self.pool_free = start + work / rules.pool
-            time = start + work + self.host.transfer * (rules.base + rules.slope * self.inputs[i])
+            time = start + work + self.host.transfer * rules.cache_bytes(self.inputs[i])
         heapq.heappush(self.coming, (time, i))
 
     def _held(self, i: int, made: float) -> float:
-        """The bytes of a request's own cache."""
-        tokens = (
-            self.inputs[i] - self.cached[i] + (self.outputs[i] if self.rules.reserves else made)
-        )
-        return self.rules.base + self.rules.slope * tokens
+        """The bytes of a request's own cache, once it has `made` output tokens."""
+        outputs = self.outputs[i] if self.rules.reserves else made
+        return self.rules.cache_bytes(self.inputs[i] - self.cached[i] + outputs)
 
     def _growth(self) -> float:
         """The bytes that one step adds to the decoding requests."""
@@ -198,17 +229,17 @@ class _Server:
         self._send(self.now)
 
     def _start_decoding(self, i: int) -> None:
-        """Its prompt has given a token."""
+        """Move on a request whose prompt is complete, and has given one token."""
         if not self.made[i]:
             self.first[i] = self.now
         self.made[i] += 1
-        if (left := self.outputs[i] - self.made[i]) <= 1e-9:
+        if (left := self.outputs[i] - self.made[i]) <= _OUTPUT_ROUNDING:
             self.used -= self._held(i, self.made[i])
             self._finish(i)
             return
         self.decoding[i] = self.tick
         self.context += self.inputs[i] + self.made[i]
-        ends = self.tick + math.ceil(left / self.rules.gain - 1e-9)
+        ends = self.tick + math.ceil(left / self.rules.gain - _OUTPUT_ROUNDING)
         heapq.heappush(self.endings, (ends, i, self.tick))
 
     def _prompts(self, may_admit: bool) -> list[tuple[int, float, float]]:
@@ -217,6 +248,7 @@ class _Server:
         left = rules.budget * rules.width - rules.mixes * len(self.decoding) * rules.queries
 
         def take(i: int, done: float) -> float:
+            """Add a request's next chunk, and return the budget that is then left."""
             tokens = self.inputs[i] + self.made[i] - done
             tokens = min(tokens, left, rules.budget) if rules.chunks else tokens
             chosen.append((i, tokens, done))
@@ -246,7 +278,8 @@ class _Server:
     def _step(
         self, chunks: list[tuple[int, float, float]], decodes: int, ahead: float
     ) -> tuple[float, ...]:
-        """The row of `Steps` for one step, `ahead` tokens from now. The busiest rank is timed."""
+        """The fields of `Steps` from `seconds` to `launching`, for a step in which each decoding
+        request is `ahead` tokens longer than now. The busiest rank is timed."""
         rules, cost, host = self.rules, self.cost, self.host
         batch = -(-decodes // rules.width)
         own = shared = sampled = batch * rules.queries
@@ -263,16 +296,16 @@ class _Server:
             shared += sum(tokens) / rules.width
             sampled += -(-len(chunks) // rules.width)
         seconds += cost["own"](own) + cost["shared"](shared) + cost["head"](sampled)
-        launch, requests = (
-            host.prompt_launch if chunks else host.decode_launch,
-            decodes + len(chunks),
-        )
+        launch = host.prompt_launch if chunks else host.decode_launch
+        requests = decodes + len(chunks)
         total = max(seconds, launch) + host.step + host.sequence * requests / rules.width
         return total, own, shared, sampled, batch, length, requests, bool(chunks), launch > seconds
 
     def _advance(self, count: int, step: tuple[float, ...], decodes: int) -> None:
-        self.now += count * step[0]
-        self.visible = self.now - step[0] * self.rules.overlaps
+        """Run `count` like steps, and finish the requests that end with them."""
+        seconds = step[0]
+        self.now += count * seconds
+        self.visible = self.now - seconds * self.rules.overlaps
         if decodes:
             self.tick += count
             self.context += count * decodes * self.rules.gain
@@ -285,10 +318,11 @@ class _Server:
                 self._finish(i)
 
     def _decode_until_an_event(self) -> None:
+        """Decode until a request ends or arrives, or the cache is full, at the mean step's cost."""
         rules, decodes = self.rules, len(self.decoding)
         count = self.endings[0][0] - self.tick
-        if growth := self._growth():
-            count = min(count, int((rules.room - self.used) / growth) if decodes > 1 else count)
+        if (growth := self._growth()) and decodes > 1:
+            count = min(count, int((rules.room - self.used) / growth))
         if self.coming and not self.waiting:
             until = (self.coming[0][0] - self.now) / self._step([], decodes, 0)[0]
             count = min(count, math.ceil(until) + rules.overlaps)
@@ -303,12 +337,12 @@ class _Server:
                 self.now = self.visible = max(self.now, self.coming[0][0])
             while self.coming and self.coming[0][0] <= self.visible:
                 self.waiting.append(heapq.heappop(self.coming)[1])
-            if chunks := self._prompts(not self._preempt()):
+            if chunks := self._prompts(may_admit=not self._preempt()):
                 decodes = len(self.decoding) * self.rules.mixes
                 self._advance(1, self._step(chunks, decodes, 0), decodes)
                 for i, size, done in chunks:
                     self.prefilling[i] = done + size
-                    if done + size >= self.inputs[i] + self.made[i] - 1e-6:
+                    if done + size >= self.inputs[i] + self.made[i] - _PROMPT_ROUNDING:
                         del self.prefilling[i]
                         self._start_decoding(i)
             elif self.decoding:

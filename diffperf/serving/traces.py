@@ -31,6 +31,7 @@ def _from_sheet(sheet: Sheet, closed: bool, origin: str) -> Trace:
     cells, every = Cells(sheet, Options()), np.ones(len(sheet), bool)
 
     def tokens(name: str, least: int) -> np.ndarray:
+        """A column of counts. If they may be 0, it may be absent or have empty cells."""
         if (index := cells.find(name)) is None:
             if least:
                 raise InputError(f"it has no column {name}; it has {', '.join(sheet.names):.200}")

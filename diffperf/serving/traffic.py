@@ -59,7 +59,8 @@ def serve(
         prefix_tokens: At the start of every prompt, those that the prefix cache has.
         stack: `"vllm"`, `"trtllm"` or `"sglang"`.
         token_budget, max_running: Limits on one step; the stack's own unless given.
-        draft_tokens: Speculative decoding drafts so many, each kept with probability `acceptance`.
+        draft_tokens: Tokens that speculative decoding drafts, each kept
+            with probability `acceptance`.
         prefill_replicas: A separate pool for prompts, with `prefill_tp` GPUs in each replica.
         cuda_graph: Without, the host launches every layer of every step.
         ttft, tpot: The limits within which a request counts towards the goodput, such as "500 ms".
@@ -115,10 +116,10 @@ def serve(
     )
     if trace is None:
         require((traffic.concurrency > 0) | (traffic.rate > 0), "concurrency must be at least 1")
-    return with_traffic(step, traffic).replace(trace=trace, strict=True)
+    return _with_traffic(step, traffic).replace(trace=trace, strict=True)
 
 
-def with_traffic(step: Step, traffic: Traffic) -> Step:
+def _with_traffic(step: Step, traffic: Traffic) -> Step:
     require(traffic.length_spread < 1, "length_spread is a share of the mean, from 0 to below 1")
     require(traffic.acceptance <= 1, "acceptance is a probability, so give 0.7 for 70%")
     require(traffic.prefix_tokens < step.context, "prefix_tokens must be fewer than input_tokens")
