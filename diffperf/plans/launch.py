@@ -20,6 +20,13 @@ _FLAGS = {
     ),
     "trtllm": ("trtllm-serve", "--tp_size", "--pp_size", "--max_batch_size"),
 }
+"""Each stack's program, and its flags for `tp`, `pp` and the largest batch."""
+_DATA_PARALLEL = {"vllm": "--data-parallel-size {}", "sglang": "--dp-size {} --enable-dp-attention"}
+_EXPERT_PARALLEL = {
+    "vllm": "--enable-expert-parallel",
+    "sglang": "--ep-size {}",
+    "trtllm": "--ep_size {}",
+}
 _NARROW_CACHE = {"vllm": "--kv-cache-dtype fp8", "sglang": "--kv-cache-dtype fp8_e4m3"}
 
 
@@ -29,15 +36,12 @@ def _server(name: str, layout: Layout, tp: int, pp: int, dp: int, ep: int, batch
     program, tensor, pipeline, running = _FLAGS[stack]
     # vLLM counts data-parallel ranks beside the tensor-parallel ones, and the others within them.
     words = [program, shlex.quote(name), f"{tensor} {tp if stack == 'vllm' else tp * dp}"]
-    words += [f"{pipeline} {pp}"] * (pp > 1)
-    if stack == "vllm":
-        words += [f"--data-parallel-size {dp}"] * (dp > 1) + ["--enable-expert-parallel"] * (ep > 1)
-    elif stack == "sglang":
-        words += [f"--dp-size {dp} --enable-dp-attention"] * (dp > 1) + [f"--ep-size {ep}"] * (
-            ep > 1
-        )
-    else:
-        words += [f"--ep_size {ep}"] * (ep > 1)
+    if pp > 1:
+        words.append(f"{pipeline} {pp}")
+    if dp > 1 and stack in _DATA_PARALLEL:
+        words.append(_DATA_PARALLEL[stack].format(dp))
+    if ep > 1:
+        words.append(_EXPERT_PARALLEL[stack].format(ep))
     words.append(f"{running} {batch * (dp if stack == 'sglang' else 1)}")
     if layout["kv_dtype"] == "fp8" and stack in _NARROW_CACHE:
         words.append(_NARROW_CACHE[stack])
@@ -45,7 +49,7 @@ def _server(name: str, layout: Layout, tp: int, pp: int, dp: int, ep: int, batch
 
 
 def model_name(model: Any) -> str:
-    """A config's contents and a composed model have none, and leave a place for one."""
+    """The model's name or path, or a placeholder for a config's contents or a composed model."""
     return os.fspath(model) if isinstance(model, str | os.PathLike) else "MODEL"
 
 
@@ -59,10 +63,10 @@ def training_command(
 
 
 def launch_command(model: Any, layout: Layout) -> str:
-    """Lines for a shell. Comments say what a flag cannot."""
+    """The shell commands that start a planned deployment. Comments say what a flag cannot."""
     name = model_name(model)
-    tp, pp, dp, ep = (layout[name] for name in ("tp", "pp", "dp", "ep"))
-    together = max(ep // tp, 1)
+    tp, pp, dp, ep = (layout[key] for key in ("tp", "pp", "dp", "ep"))
+    together = max(ep // tp, 1)  # The replicas that share experts, and so are one server.
     batch, lines = -(-layout["concurrency"] // dp), []
     if layout["dtype"] != "checkpoint" or name in BUILT_IN:
         precision = f" in {layout['dtype']}" * (layout["dtype"] != "checkpoint")
@@ -72,11 +76,11 @@ def launch_command(model: Any, layout: Layout) -> str:
         settings += ["kv_cache_config: {dtype: fp8}"] * (layout["kv_dtype"] == "fp8")
         lines.append(f"# In the file for --extra_llm_api_options: {'; '.join(settings)}")
     if layout["disaggregated"]:
-        own = layout["prefill_tp"]
+        prefill_tp = layout["prefill_tp"]
         lines.append(
             f"# Prefill: {layout['prefill_replicas']} of these, with the stack's KV transfer."
         )
-        lines.append(_server(name, layout, own, 1, 1, min(ep, own), batch))
+        lines.append(_server(name, layout, prefill_tp, 1, 1, min(ep, prefill_tp), batch))
     if (copies := dp // together) > 1 or layout["disaggregated"]:
         job = "Decode" if layout["disaggregated"] else "Run"
         lines.append(f"# {job}: {copies} of these, behind one router.")

@@ -15,24 +15,29 @@ from diffperf.errors import InputError
 from diffperf.hardware.model import Hardware
 from diffperf.models.config import load_model
 from diffperf.models.layers import Model
-from diffperf.models.layout import divisors, expert_count, tensor_choices
+from diffperf.models.layout import divisors, expert_choices, tensor_choices
 from diffperf.models.step import Step
+from diffperf.plans.choices import NODE_GPUS, options, tensor_widths
 from diffperf.plans.front import Layout, front
 from diffperf.serving.server import Server
 from diffperf.serving.traffic import serve
 from diffperf.units import format_quantity, parse_quantity
 from diffperf.workload import size
 
-CHOICES = ("tp", "pp", "dp", "ep", "dtype", "kv_dtype", "concurrency", "disaggregated")
-
+_DEGREES = ("tp", "pp", "dp", "ep")
 _LENGTH_SPREAD = 0.2
 """Requests of exactly one length would move in waves, which real traffic does not."""
 _MOST_STAGES = 8
 _MOST_CLIENTS = 2048
-"""Of one replica."""
+"""The doubling stops at this many clients for each replica."""
 _LEAST_GAIN = 1.03
+"""It also stops when throughput rises by less than this factor."""
 _REFINED = 3
-"""The layouts that are refined."""
+"""How many of the best layouts are refined."""
+_RESOLUTION = 32
+"""Refining finds the largest concurrency to within one part in this many."""
+_POOL_SPLITS = 8
+"""The GPUs are split between decoding and a prefill pool in steps of one part in this many."""
 _LIMITS = {"ttft_s": "time to first token", "tpot_s": "time per output token"}
 
 
@@ -41,40 +46,49 @@ def _precisions(hw: Hardware, model: Model, fixed: Mapping[str, Any]) -> list[di
     only used when asked for."""
     if "dtype" in fixed or "weights_dtype" in fixed or hw.lacks("fp8"):
         return [{}]
-    return [
-        {},
-        {"kv_dtype": "fp8"} | ({} if any(x.formats for x in model.kinds) else {"dtype": "fp8"}),
-    ]
+    return [{}, {"kv_dtype": "fp8"} | ({} if model.is_quantised else {"dtype": "fp8"})]
 
 
 def _shapes(
     model: Model, gpus: int, domain: int, fixed: Mapping[str, Any]
 ) -> Iterator[dict[str, int]]:
-    """Replicas fill as many of the GPUs as they can."""
-    widths = (
-        [fixed["tp"]]
-        if "tp" in fixed
-        else [x for x in tensor_choices(model) if x <= min(domain, 16)]
-    )
-    depths = (
-        [fixed["pp"]]
-        if "pp" in fixed
-        else [x for x in divisors(_MOST_STAGES) if x <= len(model.layers)]
-    )
+    """The degrees of parallelism to try. Replicas fill as many of the GPUs as they can."""
+    widths = options(fixed, "tp", tensor_widths(model, domain))
+    depths = options(fixed, "pp", [x for x in divisors(_MOST_STAGES) if x <= len(model.layers)])
     for tp, pp in itertools.product(widths, depths):
         if not (dp := fixed.get("dp", gpus // (tp * pp))) or tp * pp * dp > gpus:
             continue
-        every = divisors(math.gcd(expert_count(model) or 1, tp * dp))
+        valid = expert_choices(model, tp * dp)
         # Experts are divided by width, among a replica, or among many replicas that run in step.
-        spans = [
-            ep for ep in every if ep in (1, tp) or (pp == 1 and ep > tp and ep >= min(8, every[-1]))
-        ]
-        for ep in [fixed["ep"]] if "ep" in fixed else spans:
-            if ep in every:
+        many = min(NODE_GPUS, valid[-1])
+        usual = [ep for ep in valid if ep in (1, tp) or (pp == 1 and ep > tp and ep >= many)]
+        for ep in options(fixed, "ep", usual):
+            if ep in valid:
                 yield {"tp": tp, "pp": pp, "dp": dp, "ep": ep}
 
 
+def with_prefill_pools(
+    model: Model, gpus: int, choices: Mapping[str, Any]
+) -> Iterator[dict[str, Any]]:
+    """The same replicas, with some of the GPUs given to a pool for prompts."""
+    tp, pp, ep = choices["tp"], choices["pp"], choices["ep"]
+    group_gpus = tp * max(ep // tp, 1) * pp  # Of the replicas that share one set of experts.
+    groups = gpus // group_gpus
+    prefill_tp = max(x for x in tensor_choices(model) if x <= group_gpus)
+    splits = {round(groups * parts / _POOL_SPLITS) for parts in range(1, _POOL_SPLITS)}
+    for decoding_groups in sorted(splits - {0, groups}):
+        decoding_gpus = decoding_groups * group_gpus
+        yield {
+            **choices,
+            "dp": decoding_gpus // (tp * pp),
+            "prefill_tp": prefill_tp,
+            "prefill_replicas": (gpus - decoding_gpus) // prefill_tp,
+        }
+
+
 class _Search:
+    """Simulates layouts with the `given` arguments of `serve`, and keeps all that it has tried."""
+
     def __init__(
         self,
         hw: Hardware,
@@ -87,14 +101,14 @@ class _Search:
         self.tried: list[Layout] = []
 
     def excess(self, layout: Layout) -> float:
-        """Above 1, it breaks a limit."""
+        """The largest ratio of a latency to its limit. Above 1, the layout breaks that limit."""
         return max(layout[name] / limit for name, limit in self.limits.items())
 
     def broken(self, layout: Layout) -> str:
         """The limits that it breaks, in words."""
         return " and ".join(
-            f"a {_LIMITS[name]} of {format_quantity(layout[name], 's')} against the {name[:-2]} "
-            f"limit of {format_quantity(limit, 's')}"
+            f"a {_LIMITS[name]} of {format_quantity(layout[name], 's')} against the "
+            f"{name.removesuffix('_s')} limit of {format_quantity(limit, 's')}"
             for name, limit in self.limits.items()
             if layout[name] > limit
         )
@@ -103,7 +117,7 @@ class _Search:
         return serve(self.model, **{"concurrency": 1, **choices, **self.given})
 
     def climb(self, choices: Mapping[str, Any], refine: bool = False) -> Layout | None:
-        """The best concurrency of a layout. It has none if it does not fit or breaks a limit."""
+        """A layout at its best concurrency, or None if it does not fit or meet the limits."""
         step = self.step(choices)
         server, replicas = Server(step, self.hw), int(step.dp)
         if not server.fits:
@@ -114,39 +128,36 @@ class _Search:
             figures: Layout = {"ttft_s": ttft, "tpot_s": tpot, "tokens_per_second": tokens}
             figures["tokens_per_second_per_gpu"] = tokens / self.gpus
             figures["bottleneck"] = bottleneck
-            self.tried.append(_described(step, choices) | {"concurrency": clients} | figures)
+            self.tried.append(_described(step) | {"concurrency": clients} | figures)
             return self.tried[-1]
 
         if "concurrency" in self.given:
-            return only if self.excess(only := run(self.given["concurrency"])) <= 1 else None
-        best, each = None, 1
+            only = run(self.given["concurrency"])
+            return only if self.excess(only) <= 1 else None
+        best, each = None, 1  # `each` counts the clients of one replica.
         while each <= _MOST_CLIENTS and self.excess(now := run(each * replicas)) <= 1:
             if best and now["tokens_per_second"] < _LEAST_GAIN * best["tokens_per_second"]:
                 return best
             best, each = now, each * 2
         low, high = each // 2, each
-        while refine and best and high - low > max(low // 32, 1):
-            now = run((middle := (low + high) // 2) * replicas)
-            low, high, best = (middle, high, now) if self.excess(now) <= 1 else (low, middle, best)
+        while refine and best and high - low > max(low // _RESOLUTION, 1):
+            middle = (low + high) // 2
+            if self.excess(now := run(middle * replicas)) <= 1:
+                low, best = middle, now
+            else:
+                high = middle
         return best
 
-    def pooled(self, choices: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-        """The same replicas, with some of the GPUs given to prompts."""
-        unit = choices["tp"] * max(choices["ep"] // choices["tp"], 1) * choices["pp"]
-        width = min(
-            unit, max(x for x in tensor_choices(load_model(self.model, False)) if x <= unit)
-        )
-        count = self.gpus // unit
-        for decoding in sorted({round(count * share / 8) for share in range(1, 8)} - {0, count}):
-            pool = {"prefill_tp": width, "prefill_replicas": (self.gpus - decoding * unit) // width}
-            yield {**choices, "dp": decoding * unit // (choices["tp"] * choices["pp"]), **pool}
+    def throughput(self, choices: Mapping[str, Any]) -> float:
+        """The tokens a second of what `climb` finds, or 0."""
+        best = self.climb(choices)
+        return best["tokens_per_second"] if best else 0
 
 
-def _described(step: Step, choices: Mapping[str, Any]) -> Layout:
-    quantised = any(kind.formats for kind in step.model.kinds)
+def _described(step: Step) -> Layout:
     pool = step.traffic.prefill_replicas
-    return {name: int(getattr(step, name)) for name in CHOICES[:4]} | {
-        "dtype": "checkpoint" if quantised else step.precision("dtype"),
+    return {name: int(getattr(step, name)) for name in _DEGREES} | {
+        "dtype": "checkpoint" if step.model.is_quantised else step.precision("dtype"),
         "kv_dtype": step.precision("kv_dtype"),
         "stack": step.stack,
         "disaggregated": bool(pool),
@@ -163,7 +174,7 @@ def _nearest_miss(search: _Search) -> InputError:
             "layout; use more GPUs or a narrower dtype"
         )
     nearest = min(search.tried, key=search.excess)
-    layout = ", ".join(f"{name}={nearest[name]}" for name in (*CHOICES[:5], "concurrency"))
+    layout = ", ".join(f"{name}={nearest[name]}" for name in (*_DEGREES, "dtype", "concurrency"))
     return InputError(
         f"no deployment meets the limits: the nearest ({layout}) has {search.broken(nearest)}; "
         "raise the limit, or use more or faster GPUs"
@@ -174,53 +185,56 @@ def _positive(name: str, value: Any, unit: str) -> float:
     return float(size(name, parse_quantity(value, unit, name)))
 
 
+def _leading(
+    search: _Search, shapes: list[dict[str, int]], precisions: list[dict[str, Any]]
+) -> list[dict[str, Any]]:
+    """The few combinations of a shape and a precision that have the most throughput."""
+    found: list[tuple[float, dict[str, Any]]] = []
+    least_fitting_pp: dict[Any, int] = {}
+    for precision, shape in itertools.product(precisions, sorted(shapes, key=lambda x: x["pp"])):
+        # Stages only add latency, so they are doubled only once beyond where the model first fits.
+        kind = (shape["tp"], shape["ep"] > 1, str(precision))
+        if shape["pp"] > 2 * least_fitting_pp.get(kind, math.inf):
+            continue
+        tried_before = len(search.tried)
+        throughput = search.throughput(shape | precision)
+        if len(search.tried) > tried_before:  # It fits.
+            least_fitting_pp.setdefault(kind, shape["pp"])
+            found.append((throughput, shape | precision))
+    return [choices for _, choices in sorted(found, key=lambda x: -x[0])[:_REFINED]]
+
+
 def plan_serving(
     hw: Hardware, model: Any, gpus: int, **given: Any
 ) -> tuple[list[Layout], list[Layout]]:
     """The front, with the most throughput first, and every layout that was simulated.
 
-    Of `given`, the `CHOICES` are held fixed.
+    Whatever is `given` is held fixed.
     """
     limits = {
         f"{x}_s": _positive(x, given.pop(x), "s") if x in given else math.inf
         for x in ("ttft", "tpot")
     }
     price = _positive("price", given.pop("price"), "") if "price" in given else math.nan
-    wanted = given.pop("disaggregated", None)
+    disaggregated = given.pop("disaggregated", None)
     read = load_model(model, checkpoint="dtype" not in given and "weights_dtype" not in given)
     shapes = list(_shapes(read, gpus, int(hw.link.domain), given))
     if not shapes:
         raise InputError(
             f"no layout with the given tp, pp, dp and ep divides the model on {gpus} GPUs"
         )
-    options = {"length_spread": _LENGTH_SPREAD} | {
-        k: x for k, x in given.items() if k not in CHOICES[:4]
-    }
-    search = _Search(hw, read, gpus, limits, options)
+    others = {name: x for name, x in given.items() if name not in _DEGREES}
+    search = _Search(hw, read, gpus, limits, {"length_spread": _LENGTH_SPREAD} | others)
     for dtype in sorted(search.step(shapes[0]).precisions()):
         hw.require(dtype)
 
-    found: list[tuple[float, dict[str, Any]]] = []
-    fitting = set()
-    for precision, shape in itertools.product(
-        _precisions(hw, read, given), sorted(shapes, key=lambda x: x["pp"])
-    ):
-        # Stages only add latency, so they are tried one step beyond where the model first fits.
-        kind = (shape["tp"], shape["ep"] > 1, str(precision))
-        if "pp" not in given and (*kind, shape["pp"] // 4) in fitting:
-            continue
-        before, best = len(search.tried), search.climb(shape | precision)
-        if len(search.tried) > before:
-            fitting |= {(*kind, pp) for pp in range(shape["pp"], _MOST_STAGES + 1)}
-            found.append((best["tokens_per_second"] if best else 0, shape | precision))
-    leading = [choices for _, choices in sorted(found, key=lambda x: -x[0])[:_REFINED]]
-    if wanted is not False:
-        pools = [x for choices in leading for x in search.pooled(choices)]
-        ranked = sorted(pools, key=lambda x: -(search.climb(x) or {}).get("tokens_per_second", 0))
-        leading += ranked[:_REFINED]
+    leading = _leading(search, shapes, _precisions(hw, read, given))
+    if disaggregated is not False:
+        pools = [x for choices in leading for x in with_prefill_pools(read, gpus, choices)]
+        leading += sorted(pools, key=search.throughput, reverse=True)[:_REFINED]
     for choices in leading:
         search.climb(choices, refine=True)
-    if wanted:
+    if disaggregated:
         search.tried = [layout for layout in search.tried if layout["disaggregated"]]
 
     # Refining a layout climbs through the same concurrencies again.
