@@ -48,7 +48,7 @@ class AttentionShape(NamedTuple):
     window: int = 0
 
     def matmul_flops(self, backward: bool) -> float:
-        """Of the two products as they are written, with no mask, or of their four gradients."""
+        """The FLOPs of the two products with no mask, or of their four gradients."""
         scores = self.batch * self.heads * self.q_len * self.kv_len
         return (8.0 if backward else 4.0) * scores * self.head_dim
 

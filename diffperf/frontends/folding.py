@@ -11,6 +11,7 @@ from diffperf.program import Op
 _SHORT = 64
 """A list of up to this many ops fits the schedule that all programs share, and stays as it is."""
 _LONGEST_BODY = 4096
+"""The most ops in a layer that is looked for."""
 _NUMBER = re.compile(r"(\d+)")
 
 

@@ -11,6 +11,7 @@ from diffperf.sim.collective import Collective
 from diffperf.workload import Workload
 
 _NAMED_IN_FUSION = 4
+"""The most operations that the name of a fused kernel lists."""
 
 
 @dataclasses.dataclass

@@ -21,18 +21,18 @@ class OpTime(NamedTuple):
     time: float
     """Seconds in all of the calls."""
     share: float
-    """Of the program's time."""
+    """That time as a share of the program's."""
 
 
 class TracedProgram(Program):
     """The program that `trace` makes."""
 
     matmul_flops: float = eqx.field(static=True)
-    """Of the products, convolutions and attention on one GPU, with no saving for masks."""
+    """The FLOPs of products, convolutions and attention on one GPU, with no saving for masks."""
     memory_bytes: float = eqx.field(static=True)
     """The most memory in use at once, with `argument_bytes`."""
     argument_bytes: float = eqx.field(static=True)
-    """Of the weights, the inputs and any state that exists before the program runs."""
+    """The bytes of the weights, the inputs and any state that exists before the program runs."""
     uncosted: tuple[str, ...] = eqx.field(static=True)
     """What could not be costed in full, each with what was assumed instead and its share."""
 

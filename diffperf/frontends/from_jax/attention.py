@@ -48,6 +48,7 @@ class _Facts(NamedTuple):
     left: int | None = None
     """How many earlier keys a query's window holds."""
     right: int | None = None
+    """How many later keys it holds."""
 
     def shape(self) -> AttentionShape | None:
         ahead = 0 if self.causal else self.right or 0
@@ -56,6 +57,7 @@ class _Facts(NamedTuple):
 
 
 def _merged(facts: Iterable[_Facts]) -> _Facts:
+    """For each field, the first value that is known."""
     columns = zip(_Facts(), *facts, strict=True)
     return _Facts(*(next((x for x in column if x is not None), None) for column in columns))
 
@@ -85,6 +87,7 @@ class Recogniser:
         self, node: Node, eqn: Any, equation: Equation, names: frozenset[str], stack: str
     ) -> None:
         """Note a node that was made within attention, by the functions `names`."""
+        # The innermost transformation decides: a checkpoint's recomputation is a forward pass.
         backward = stack.rfind("transpose(") > stack.rfind("rematted_computation")
         product, own = None, _Facts()
         if node.name == "dot_general":
@@ -110,7 +113,10 @@ class Recogniser:
         return [node for run in self._runs(nodes) for node in self._fused(run)]
 
     def _runs(self, nodes: Sequence[Node]) -> Iterator[list[Node]]:
-        """Each pass's nodes, and every other node alone."""
+        """The nodes in runs: one for each pass of attention, and one for each other node.
+
+        A pass ends where the direction changes, or where its first product follows its last.
+        """
         run: list[Node] = []
         ended = False
         for node in nodes:
@@ -126,6 +132,7 @@ class Recogniser:
             yield run
 
     def _fused(self, run: list[Node]) -> list[Node]:
+        """One node for a pass of attention. Any other run stays as it is."""
         if run[0] not in self._parts:
             return run
         products = [node for node in run if self._parts[node].product]

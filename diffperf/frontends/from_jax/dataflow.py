@@ -62,7 +62,7 @@ class _Place:
     stack: str = ""
     """The scopes and transformations, from the outermost function on."""
     callers: frozenset[str] | None = None
-    """As from `attention.callers`, where the call decides it for all that is inside."""
+    """What `attention.callers` gave for an enclosing call, which then holds for all inside it."""
 
 
 class _Flattener:

@@ -47,6 +47,7 @@ _COLLECTIVES = {
 }
 _COLLECTIVE_OP = {name: op for op, names in _COLLECTIVES.items() for name in names.split()}
 _PRESETS = {"F16": "fp16", "BF16": "bf16", "TF32": "tf32", "F32": "fp32", "ANY": "fp8"}
+"""By the first word of a `DotAlgorithmPreset`, the precision of its operands."""
 
 
 def translate(eqn: Equation, inputs: list[Value], arguments: Container[Buffer | None]) -> Node:
@@ -95,19 +96,20 @@ def _streamed(eqn: Equation, inputs: list[Value]) -> Streamed | None:
     if name == "dynamic_update_slice" or name.startswith("scatter"):
         updates = eqn.in_avals[1 if name == "dynamic_update_slice" else 2]
         in_place = inputs[0].buffer is not None and inputs[0].view is None
-        return Streamed(elements(updates), False, nbytes(updates) if in_place else None)
+        written = nbytes(updates) if in_place else None
+        return Streamed(elements(updates), joins_readers=False, written=written)
     return None
 
 
 def _cudnn_attention(eqn: Equation) -> AttentionShape:
     query, key, value = eqn.in_avals[:3]
-    length, heads = (2, 1) if eqn.params["layout"] else (1, 2)
+    length, heads = (-2, -3) if eqn.params["layout"] else (-3, -2)  # BNTH, or else BTNH.
     return AttentionShape(
         batch=math.prod(query.shape[:-3]),
-        q_len=query.shape[length - 4],
-        kv_len=key.shape[length - 4],
-        heads=query.shape[heads - 4],
-        kv_heads=key.shape[heads - 4],
+        q_len=query.shape[length],
+        kv_len=key.shape[length],
+        heads=query.shape[heads],
+        kv_heads=key.shape[heads],
         head_dim=(query.shape[-1] + value.shape[-1]) / 2,
         dtype=_dtype(query) or "bf16",
         causal="CAUSAL" in eqn.params["mask_type"].name,
@@ -115,8 +117,7 @@ def _cudnn_attention(eqn: Equation) -> AttentionShape:
     )
 
 
-def _dot(eqn: Equation, left: bool, right: bool) -> Product:
-    """`left` and `right` say whether each operand is an argument."""
+def _dot(eqn: Equation, left_is_argument: bool, right_is_argument: bool) -> Product:
     lhs, rhs = eqn.in_avals[:2]
     ragged = eqn.params.get("ragged_dot_dimension_numbers")
     numbers = ragged.dot_dimension_numbers if ragged else eqn.params["dimension_numbers"]
@@ -130,7 +131,7 @@ def _dot(eqn: Equation, left: bool, right: bool) -> Product:
         if ragged.lhs_ragged_dimensions[0] in contracted:
             return Product(m, n, k / groups, batch * groups)
     # In a `Gemm` the weights are on the right. They are an argument, or else the larger one.
-    swap = left and (not right or m > n)
+    swap = left_is_argument and (not right_is_argument or m > n)
     return Product(n, m, k, batch) if swap else Product(m, n, k, batch)
 
 
@@ -149,7 +150,7 @@ def product_dtype(eqn: Equation) -> str | None:
     """The precision that a GPU would multiply in, or None if diffperf has no rate for it."""
     precision = eqn.params.get("precision")
     if isinstance(precision, jax.lax.DotAlgorithmPreset) and precision.name != "DEFAULT":
-        one_pass = "_X" not in precision.name
+        one_pass = "_X" not in precision.name  # BF16_BF16_F32_X3 takes three.
         return _PRESETS.get(precision.name.partition("_")[0]) if one_pass else None
     dtypes = [_dtype(aval) for aval in eqn.in_avals[:2]]
     if None in dtypes:

@@ -80,7 +80,8 @@ def _on_meta(func: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, di
         return Tensor.to, (args[0], "meta"), {}
     if func is Tensor.to:
         args = ["meta" if type(x) in (str, int, torch.device) else x for x in args]
-    if func in _FROM_DATA and not any(map(torch.is_tensor, args[func is Tensor.new_tensor :])):
+    data = args[1:] if func is Tensor.new_tensor else args
+    if func in _FROM_DATA and not any(map(torch.is_tensor, data)):
         return func, args, kwargs | {"device": "cpu"}  # The recorder then sees the values.
     if kwargs.get("device") is not None:
         kwargs = kwargs | {"device": "meta"}

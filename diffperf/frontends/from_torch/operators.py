@@ -171,7 +171,8 @@ def _streamed(call: Call) -> Streamed | None:
         row = math.prod(shape[min(axis % max(len(shape), 1) for axis in axes) :])
         return costs.reduction(_REDUCTIONS.get(name, costs.ARITHMETIC) * largest, row)
     if name in _ROW_NORMS:
-        return costs.reduction(_NORM_INSTRUCTIONS * largest, largest // call.outputs[1].numel())
+        rows = call.outputs[1].numel()  # Its second output has a statistic for each row.
+        return costs.reduction(_NORM_INSTRUCTIONS * largest, largest // rows)
     if name.removesuffix("_backward") in _ROW_NORMS:  # Its weights' gradient sums over all rows.
         return Streamed(_NORM_INSTRUCTIONS * largest, joins_readers=False)
     if name.startswith("nll_loss"):

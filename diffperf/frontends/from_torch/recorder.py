@@ -18,6 +18,7 @@ from diffperf.frontends.graph import Buffer, Graph, Streamed, Value
 
 _META = torch.device("meta")
 _ONE_PRECISION = ("mm", "bmm", "addmm", "baddbmm", "convolution")
+"""The operators whose operands must all have the same dtype."""
 _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
@@ -34,7 +35,7 @@ class Recorder(TorchDispatchMode):
         self.zeros_are_state = False
         """Whether new zeros stand for an optimiser's state, which later steps find in memory."""
         self.stand_ins: dict[Tensor, Tensor] = {}
-        """For each of the caller's tensors."""
+        """The meta tensor that takes the place of each of the caller's tensors."""
         self._buffers: dict[torch.UntypedStorage, Buffer] = {}
         self._values = KnownValues()
 
@@ -168,9 +169,7 @@ class Recorder(TorchDispatchMode):
         updated = flat_tensors([arguments.get(each.name) for each in written])
         created = [tensor for tensor in flat_tensors(result) if not self.buffer(tensor)]
         outputs = created if torch.Tag.inplace_view in op.tags else [*updated, *created]
-        name = op.overloadpacket.__name__
-        name = name.strip("_").removeprefix("i") if name.endswith("__") else name.removesuffix("_")
-        name = f"bitwise_{name}" if name in ("and", "or", "xor") else name
+        name = _plain_name(op)
         read = flat_tensors([x for key, x in arguments.items() if key != "out"])
         if name in operators.IGNORES_FIRST_INPUT and args and torch.is_tensor(args[0]):
             read = read[1:]
@@ -229,8 +228,15 @@ def _schema(op: Any) -> list[Any]:
     return op._schema.arguments
 
 
+def _plain_name(op: Any) -> str:
+    """An operator's name without the marks of an update in place or of a Python operator."""
+    name = op.overloadpacket.__name__
+    name = name.strip("_").removeprefix("i") if name.endswith("__") else name.removesuffix("_")
+    return f"bitwise_{name}" if name in ("and", "or", "xor") else name
+
+
 def _distinct_bytes(tensor: Tensor) -> int:
-    """An axis that is broadcast adds nothing."""
+    """The bytes that a tensor covers. An axis that is broadcast adds nothing."""
     sizes = (
         n if step or not n else 1 for n, step in zip(tensor.shape, tensor.stride(), strict=True)
     )
