@@ -105,7 +105,7 @@ def experts(c: Config, style: Style, **overrides: Any) -> Experts:
     width = c.optional("moe_intermediate_size") or c.count("intermediate_size")
     shared_by_count = width * c.optional("n_shared_experts")
     shared = c.optional("shared_expert_intermediate_size") or shared_by_count
-    options = {"shared": shared} | overrides
+    options: dict[str, Any] = {"shared": shared} | overrides
 
     further_norms = hidden * (style.norms - 2)
     shared_gate = hidden * (style.shared_gate and options["shared"] > 0)

@@ -82,7 +82,7 @@ _DELTA_RULE = {
     "linear_conv_kernel_dim": 4,
     "full_attention_interval": 4,
 }
-_MAMBA = {"n_groups": 8, "ssm_state_size": 128, "conv_kernel": 4}
+_MAMBA: dict[str, Any] = {"n_groups": 8, "ssm_state_size": 128, "conv_kernel": 4}
 
 # fmt: off
 FAMILIES = {
