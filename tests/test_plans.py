@@ -5,7 +5,9 @@ import numpy as np
 import pytest
 
 import diffperf as dp
+from diffperf.models.config import load_model
 from diffperf.plans.launch import launch_command
+from diffperf.plans.serving import shapes_to_try, with_prefill_pools
 from tests.browser import columns_of
 
 TRAFFIC = {"input_tokens": 1000, "output_tokens": 200}
@@ -46,6 +48,35 @@ def test_a_deployment_meets_its_limits_and_beats_a_plain_search(h100, cli, tmp_p
 def test_what_is_stated_is_held_fixed():
     found = dp.plan("llama-3.1-8b", gpus=2, **TRAFFIC, tp=1, dtype="bf16", disaggregated=True)
     assert {(x["tp"], x["dtype"], x["prefill_replicas"]) for x in found.front} == {(1, "bf16", 1)}
+
+
+@pytest.mark.parametrize(
+    ("fixed", "pools"),
+    [
+        ({}, [(1, 3), (2, 2), (3, 1)]),
+        ({"dp": 2}, [(2, 2)]),
+        ({"dp": 4}, []),
+        ({"prefill_tp": 2}, [(1, 1), (2, 1)]),
+    ],
+)
+def test_a_prefill_pool_takes_the_gpus_that_the_stated_options_leave(fixed, pools):
+    found = with_prefill_pools(load_model("llama-3-8b"), 4, {"tp": 1, "pp": 1, "ep": 1}, fixed)
+    assert [(x["dp"], x["prefill_replicas"]) for x in found] == pools
+
+
+def test_a_stated_prefill_pool_counts_against_the_gpus():
+    shapes = shapes_to_try(load_model("llama-3-8b"), 4, 8, {"prefill_replicas": 2})
+    assert [(x["tp"], x["pp"], x["dp"]) for x in shapes] == [(1, 1, 2), (1, 2, 1)]
+
+
+def test_replicas_that_share_experts_stay_together_where_tp_does_not_divide_ep():
+    layout = {"tp": 8, "pp": 1, "dp": 6, "ep": 12}
+    found = with_prefill_pools(load_model({"model_type": "qwen2_moe"}), 48, layout, {})
+    assert [x["dp"] for x in found] == [3]
+    layout |= {"concurrency": 6, "disaggregated": False, "stack": "sglang"}
+    command = launch_command("model", layout | {"dtype": "checkpoint", "kv_dtype": "bf16"})
+    assert "Run: 2 of these" in command
+    assert "--tp-size 24 --dp-size 3" in command
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """The command that starts a planned server, or simulates a planned training step."""
 
+import math
 import os
 import shlex
 from collections.abc import Mapping, Sequence
@@ -66,7 +67,7 @@ def launch_command(model: Any, layout: Layout) -> str:
     """The shell commands that start a planned deployment. Comments say what a flag cannot."""
     name = model_name(model)
     tp, pp, dp, ep = (layout[key] for key in ("tp", "pp", "dp", "ep"))
-    together = max(ep // tp, 1)  # The replicas that share experts, and so are one server.
+    together = ep // math.gcd(ep, tp)  # The replicas that share experts, and so are one server.
     batch, lines = -(-layout["concurrency"] // dp), []
     if layout["dtype"] != "checkpoint" or name in BUILT_IN:
         precision = f" in {layout['dtype']}" * (layout["dtype"] != "checkpoint")
@@ -80,7 +81,7 @@ def launch_command(model: Any, layout: Layout) -> str:
         lines.append(
             f"# Prefill: {layout['prefill_replicas']} of these, with the stack's KV transfer."
         )
-        lines.append(_server(name, layout, prefill_tp, 1, 1, min(ep, prefill_tp), batch))
+        lines.append(_server(name, layout, prefill_tp, 1, 1, math.gcd(ep, prefill_tp), batch))
     if (copies := dp // together) > 1 or layout["disaggregated"]:
         job = "Decode" if layout["disaggregated"] else "Run"
         lines.append(f"# {job}: {copies} of these, behind one router.")

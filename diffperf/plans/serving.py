@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from diffperf.checks import whole_number
 from diffperf.errors import InputError
 from diffperf.hardware.model import Hardware
 from diffperf.models.config import load_model
@@ -49,14 +50,16 @@ def _precisions(hw: Hardware, model: Model, fixed: Mapping[str, Any]) -> list[di
     return [{}, {"kv_dtype": "fp8"} | ({} if model.is_quantised else {"dtype": "fp8"})]
 
 
-def _shapes(
+def shapes_to_try(
     model: Model, gpus: int, domain: int, fixed: Mapping[str, Any]
 ) -> Iterator[dict[str, int]]:
     """The degrees of parallelism to try. Replicas fill as many of the GPUs as they can."""
     widths = options(fixed, "tp", tensor_widths(model, domain))
     depths = options(fixed, "pp", [x for x in divisors(_MOST_STAGES) if x <= len(model.layers)])
     for tp, pp in itertools.product(widths, depths):
-        if not (dp := fixed.get("dp", gpus // (tp * pp))) or tp * pp * dp > gpus:
+        available = gpus - fixed.get("prefill_replicas", 0) * fixed.get("prefill_tp", tp)
+        dp = fixed.get("dp", available // (tp * pp))
+        if dp < 1 or tp * pp * dp > available:
             continue
         valid = expert_choices(model, tp * dp)
         # Experts are divided by width, among a replica, or among many replicas that run in step.
@@ -68,22 +71,18 @@ def _shapes(
 
 
 def with_prefill_pools(
-    model: Model, gpus: int, choices: Mapping[str, Any]
+    model: Model, gpus: int, choices: Mapping[str, Any], fixed: Mapping[str, Any]
 ) -> Iterator[dict[str, Any]]:
     """The same replicas, with some of the GPUs given to a pool for prompts."""
     tp, pp, ep = choices["tp"], choices["pp"], choices["ep"]
-    group_gpus = tp * max(ep // tp, 1) * pp  # Of the replicas that share one set of experts.
+    group = ep // math.gcd(ep, tp)  # The replicas that share one set of experts.
+    group_gpus = group * tp * pp
     groups = gpus // group_gpus
-    prefill_tp = max(x for x in tensor_choices(model) if x <= group_gpus)
+    prefill_tp = fixed.get("prefill_tp", max(x for x in tensor_choices(model) if x <= group_gpus))
     splits = {round(groups * parts / _POOL_SPLITS) for parts in range(1, _POOL_SPLITS)}
-    for decoding_groups in sorted(splits - {0, groups}):
-        decoding_gpus = decoding_groups * group_gpus
-        yield {
-            **choices,
-            "dp": decoding_gpus // (tp * pp),
-            "prefill_tp": prefill_tp,
-            "prefill_replicas": (gpus - decoding_gpus) // prefill_tp,
-        }
+    for dp in options(fixed, "dp", [group * x for x in sorted(splits - {0, groups})]):
+        if replicas := (gpus - dp * tp * pp) // prefill_tp:
+            yield {**choices, "dp": dp, "prefill_tp": prefill_tp, "prefill_replicas": replicas}
 
 
 class _Search:
@@ -218,7 +217,10 @@ def plan_serving(
     price = _positive("price", given.pop("price"), "") if "price" in given else math.nan
     disaggregated = given.pop("disaggregated", None)
     read = load_model(model, checkpoint="dtype" not in given and "weights_dtype" not in given)
-    shapes = list(_shapes(read, gpus, int(hw.link.domain), given))
+    for name, least in (("prefill_replicas", 0), ("prefill_tp", 1)):
+        if name in given:
+            given[name] = whole_number(name, given[name], least, gpus)
+    shapes = list(shapes_to_try(read, gpus, int(hw.link.domain), given))
     if not shapes:
         raise InputError(
             f"no layout with the given tp, pp, dp and ep divides the model on {gpus} GPUs"
@@ -229,13 +231,18 @@ def plan_serving(
         hw.require(dtype)
 
     leading = _leading(search, shapes, _precisions(hw, read, given))
-    if disaggregated is not False:
-        pools = [x for choices in leading for x in with_prefill_pools(read, gpus, choices)]
+    if disaggregated is not False and "prefill_replicas" not in given:
+        pools = [x for choices in leading for x in with_prefill_pools(read, gpus, choices, given)]
         leading += sorted(pools, key=search.throughput, reverse=True)[:_REFINED]
     for choices in leading:
         search.climb(choices, refine=True)
-    if disaggregated:
+    if disaggregated and search.tried:
         search.tried = [layout for layout in search.tried if layout["disaggregated"]]
+        if not search.tried:
+            raise InputError(
+                f"no layout on {gpus} x {hw.name} leaves room for a prefill pool; use more GPUs "
+                "or fewer replicas, or drop disaggregated"
+            )
 
     # Refining a layout climbs through the same concurrencies again.
     tried = list({tuple(layout.items()): layout for layout in search.tried}.values())
