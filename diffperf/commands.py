@@ -6,15 +6,16 @@ from typing import Any
 
 import jax
 
-from diffperf.hardware.files import CATALOGUE, load_hardware
+from diffperf.hardware.files import CATALOGUE, load_hardware, shortest_float
 from diffperf.hardware.model import PARAMETERS, Hardware
 from diffperf.models.step import RECOMPUTE
 from diffperf.models.transformer import canonical
 
 HARDWARE_FILE = "design.json"
-"""What commands call a GPU that only a file can describe."""
+"""The file name that a command gives for a GPU which `--set` flags cannot describe."""
 
 _MOST_SETTINGS = 24
+"""A GPU that differs from its catalogue entry in more parameters than this needs a file."""
 _SWITCHES = ("overlap", "cuda_graph")
 _RECOMPUTE_FLAGS = {"none": [], "selective": ["--selective"], "full": ["--recompute"]}
 
@@ -25,7 +26,7 @@ def catalogue_changes(hardware: Hardware) -> tuple[str, dict[str, float]] | None
     if name not in CATALOGUE:
         return None
     own, listed = jax.device_get((hardware.values(), load_hardware(name).values()))
-    changes = {path: float(str(value)) for path, value in own.items() if value != listed[path]}
+    changes = {path: shortest_float(value) for path, value in own.items() if value != listed[path]}
     return (name, changes) if len(changes) <= _MOST_SETTINGS else None
 
 

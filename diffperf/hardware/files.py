@@ -1,29 +1,26 @@
 """Hardware files, and the catalogue that is made of them.
 
 A file states what differs from its `base`. Catalogue entries are such files. An entry with a fit
-of its own has the fitted values in `fits/NAME.*json`, and the rest borrow their base's.
+of its own has the fitted values in `fits/NAME.json`, and the rest borrow their base's.
 """
 
 import functools
 import json
-import math
-import warnings
-from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
 import jax
 import numpy as np
 import pydantic
+from jax.typing import ArrayLike
 
 from diffperf import formats
-from diffperf.dtypes import tensor_dtype
-from diffperf.errors import DiffperfWarning, InputError, unknown
+from diffperf.errors import InputError, unknown
 from diffperf.files import PathLike, expand, read_document, write_text
-from diffperf.hardware.changes import apply_change, is_change, resolve
+from diffperf.hardware.changes import resolve
 from diffperf.hardware.model import PARAMETERS, Hardware, parameter
 from diffperf.hardware.origin import Origin
-from diffperf.units import format_quantity, has_unit, parse_quantity
+from diffperf.hardware.peaks import Values, apply_peaks, read_peaks
 
 CATALOGUE = (
     *("v100", "a100", "a100-40gb", "h100", "h100-pcie", "h200", "b200", "gb200", "b300", "gb300"),
@@ -33,13 +30,7 @@ FITS = Path(__file__).with_name("fits")
 
 _ENTRIES = Path(__file__).with_name("catalogue")
 _MAX_BASES = 16
-_LARGEST_PEAK = 1e19
-_AGREEMENT = 0.05
-"""A peak and a rate within this of each other are one figure, rounded in two ways."""
-_LOWEST_RATING = 0.75
-"""No datasheet in the catalogue quotes its peak at a smaller share of the maximum clock."""
-
-Values = dict[str, float]
+"""A chain of `base` files that is longer than this is taken to be circular."""
 
 
 def load_hardware(source: PathLike | Hardware = "h100", *, fitted: bool = True) -> Hardware:
@@ -78,13 +69,19 @@ def hardware_document(hardware: Hardware) -> dict[str, Any]:
         if np.ndim(value):
             raise InputError(f"cannot save a batch of designs: {name} has shape {value.shape}")
         group, _, leaf = name.partition(".")
-        document.setdefault(group, {})[leaf] = float(str(np.asarray(value)))
+        document.setdefault(group, {})[leaf] = shortest_float(value)
     if fit:
         document["fit"] = fit
     return document
 
 
+def shortest_float(value: ArrayLike) -> float:
+    """A scalar with the fewest digits that its precision needs: float32's 0.1, not 0.100000001."""
+    return float(str(np.asarray(value)))
+
+
 def _load(source: str, folder: Path, fitted: bool, depth: int) -> tuple[Values, Origin]:
+    """A catalogue entry, or a file relative to `folder`. `depth` counts the bases followed."""
     name = source.strip().lower().replace("_", "-")
     if name in CATALOGUE:
         return _entry(name, fitted)
@@ -98,8 +95,11 @@ def _load(source: str, folder: Path, fitted: bool, depth: int) -> tuple[Values, 
 
 @functools.cache
 def _entry(name: str, fitted: bool) -> tuple[Values, Origin]:
+    """A catalogue entry. If `fitted`, with its own fit and the runtime fit that all GPUs share."""
     values, origin = _read(_ENTRIES / f"{name}.toml", fitted, 0)
-    for path in (*FITS.glob(f"{name}.json"), FITS / "runtime.json") if fitted else ():
+    if not fitted:
+        return values, origin
+    for path in (*FITS.glob(f"{name}.json"), FITS / "runtime.json"):
         document = _flatten(read_document(path))
         if "fit" in document:
             origin = Origin.model_validate(origin.model_dump() | {"fit": document.pop("fit")})
@@ -120,6 +120,7 @@ def _read(path: Path, fitted: bool, depth: int) -> tuple[Values, Origin]:
 def _interpret(
     document: dict[str, Any], path: Path, fitted: bool, depth: int
 ) -> tuple[Values, Origin]:
+    """The values of a flattened file: the priors, then its base's, then its own."""
     saved = "format_version" in document and "base" not in document
     document = formats.HARDWARE.upgrade(document, document.pop("format_version", None))
     values = {name: spec.prior for name, spec in PARAMETERS.items() if spec.prior is not None}
@@ -139,7 +140,7 @@ def _interpret(
         if key not in PARAMETERS and "." not in key:
             raise unknown("key", key, ["base", *Origin.model_fields, *PARAMETERS])
         values[key] = float(resolve(key, parameter(key), value, values.get(key), saved=saved))
-    _apply_peaks(values, _read_peaks(peaks, values), stated=document.keys())
+    apply_peaks(values, read_peaks(peaks, values), stated=document.keys())
     if missing := [name for name in PARAMETERS if name not in values]:
         raise InputError(
             f'{missing[0]} is missing; add base = "h100", or the nearest relative among '
@@ -165,77 +166,3 @@ def _flatten(document: dict[str, Any]) -> dict[str, Any]:
                 raise InputError(f"it gives {key} twice; keep one")
             flat[key] = value
     return flat
-
-
-def _inherited_peak(values: Values, dtype: str) -> float | None:
-    """The peak that the other values give, or None in a file that lacks some of them."""
-    if dtype == "fp64":
-        count, clock, rate, tensor_rate, ratio = (
-            values.get(f"sm.{name}", 0)
-            for name in ("count", "clock", "fp64_rate", "tensor_rate", "fp64_ratio")
-        )
-        return count * clock * (tensor_rate * ratio or rate) or None
-    tensor = ["sm.tensor_rate", "sm.rated_fraction", *[_rate_of(dtype)] * (dtype != "fp16")]
-    factors = ["sm.count", "sm.clock", *([_rate_of(dtype)] if dtype == "fp32" else tensor)]
-    return math.prod(values[name] for name in factors) if values.keys() >= {*factors} else None
-
-
-def _rate_of(dtype: str) -> str:
-    """The parameter that a peak in this precision sets."""
-    return "sm.fp32_rate" if dtype == "fp32" else f"sm.{dtype}_ratio"
-
-
-def _read_peaks(stated: dict[str, Any], values: Values) -> Values:
-    """The FLOP/s of each precision in a file's `[peak]` table."""
-    peaks = {}
-    for key, value in stated.items():
-        dtype = tensor_dtype(key.removeprefix("peak."))
-        if dtype in peaks:
-            raise InputError(f"it gives peak.{dtype} twice; keep one")
-        if is_change(value) and not has_unit(value):
-            raise InputError(f"{key} changes by {value:.40}; give its unit, as in '+100 TFLOP/s'")
-        if is_change(value):
-            peak = apply_change(value, _inherited_peak(values, dtype), "FLOP/s", key)
-        else:
-            peak = parse_quantity(value, "FLOP/s", key)
-        if peak < 1e9 and (peak != 0 or dtype in ("fp16", "fp32", "fp64")):
-            raise InputError(
-                f"{key} is {format_quantity(peak, 'FLOP/s')}; give its unit, as in '989 TFLOP/s'"
-            )
-        if peak > _LARGEST_PEAK:
-            raise InputError(f"{key} is {peak:g} FLOP/s, which is beyond any GPU; check its unit")
-        peaks[dtype] = peak
-    return peaks
-
-
-def _apply_peaks(values: Values, peaks: Values, stated: Container[str]) -> None:
-    """Turn a datasheet's peaks into per-SM rates, so that they come out exactly."""
-    if not peaks or not {"sm.count", "sm.clock", "sm.tensor_rate"} <= values.keys():
-        return
-    cycles = values["sm.count"] * values["sm.clock"]
-    if half := peaks.pop("fp16", peaks.get("bf16")):
-        fraction = half / (cycles * values["sm.tensor_rate"])
-        if "sm.tensor_rate" in stated:
-            path = "sm.rated_fraction"
-            values[path] = float(resolve(path, parameter(path), np.asarray(fraction), None))
-            if fraction < _LOWEST_RATING:
-                warnings.warn(
-                    f"the stated peak is {fraction:.0%} of what sm.tensor_rate gives, and times "
-                    "follow sm.tensor_rate; remove that for the peak to take effect",
-                    DiffperfWarning,
-                    stacklevel=2,
-                )
-        else:
-            values["sm.tensor_rate"] *= fraction / values.setdefault("sm.rated_fraction", 1.0)
-    half = cycles * values["sm.tensor_rate"] * values.get("sm.rated_fraction", 1.0)
-    if double := peaks.pop("fp64", None):
-        # Beyond what the CUDA cores reach, it is the tensor cores' peak.
-        on_tensor = double > cycles * values.get("sm.fp64_rate", math.inf) * (1 + _AGREEMENT)
-        values["sm.fp64_ratio"] = on_tensor * double / (cycles * values["sm.tensor_rate"])
-        if not on_tensor:
-            values["sm.fp64_rate"] = double / cycles
-    for dtype, peak in peaks.items():
-        path, rate = _rate_of(dtype), peak / (cycles if dtype == "fp32" else half)
-        if path in stated and not math.isclose(values[path], rate, rel_tol=_AGREEMENT):
-            raise InputError(f"peak.{dtype} and {path} give different rates; keep one")
-        values[path] = rate
