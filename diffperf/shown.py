@@ -2,7 +2,8 @@
 
 
 class Shown:
-    """`report/notebook.py` says what the tables hold. It loads when one is first shown."""
+    """Gives a result its notebook display. `report/notebook.py`, which defines the tables of each
+    subclass, is imported only when one is first shown."""
 
     def _repr_html_(self) -> str | None:
         from diffperf.report.notebook import as_html

@@ -39,8 +39,8 @@ __all__ = [
     "time",
 ]
 
-CLAMP = 1e-6
-"""Where a true derivative is infinite, it is taken this far inside the range instead."""
+_NEAR_ZERO = 1e-6
+"""Where a derivative is infinite at 0, it is taken at this value instead."""
 
 
 def _checked(name: str, value: Any, valid: Callable[[Any], Any], wanted: str) -> Array:
@@ -72,11 +72,12 @@ def _inputs(scalable_fraction: Any, efficiency_ratio: Any) -> tuple[Array, Array
 
 
 def _off_zero(x: Array) -> Array:
-    """`x`, or `CLAMP` with the derivative of `x` where that is 0."""
-    return x + CLAMP * (x == 0)
+    """`x`, with each 0 replaced by `_NEAR_ZERO`. Its derivative is still that of `x`."""
+    return x + _NEAR_ZERO * (x == 0)
 
 
 def _root(x: Array) -> Array:
+    """The square root, with a finite derivative at 0."""
     return with_trend(jnp.sqrt(x), jnp.sqrt(_off_zero(x)))
 
 
@@ -116,7 +117,10 @@ def critical_ratio(scalable_fraction: ArrayLike) -> Array:
 
 
 def _specialised(scalable_fraction: Any, efficiency_ratio: Any) -> tuple[Array, Array, Array]:
-    """Where specialising pays; and `S` and `R`, made harmless wherever it does not."""
+    """Where specialising pays, and `S` and `R`.
+
+    Where it does not pay, `S` and `R` get stand-ins that keep the unused branch's gradient finite.
+    """
     s, r = _inputs(scalable_fraction, efficiency_ratio)
     # The margin keeps S = 0.9, R = 10 on the threshold although 0.9 is not a binary fraction.
     pays = s < 1 - 1 / r - jnp.finfo(s.dtype).eps
@@ -151,7 +155,7 @@ class Estimate(eqx.Module):
 
     @property
     def speedup(self) -> Array:
-        """Of the optimum over a wholly programmable chip."""
+        """The speedup of the optimum over a wholly programmable chip."""
         return optimal_speedup(self.scalable_fraction, self.efficiency_ratio)
 
     @property
@@ -175,6 +179,9 @@ def estimate(hardware: Hardware, workload: Workload, *, smooth: bool = False) ->
     rate = roofs.tensor_flops / _off_zero(roofs.tensor_time)
     rate = jnp.where(roofs.tensor_flops > 0, rate, hardware.peak("fp16"))
     r = rate / hardware.peak("fp32") * (1 - x) / x
-    tensor = jnp.minimum(roofs.tensor_time / _off_zero(result.time), 1)
-    bounded, scalable = tensor * (1 - x + r * x), (1 - tensor) * (1 - x)
-    return Estimate(*jnp.broadcast_arrays(scalable / (scalable + bounded), r, x))
+    tensor_share = jnp.minimum(roofs.tensor_time / _off_zero(result.time), 1)
+    # Each term of T is work over a speed, so each part's work is its time times that speed.
+    specialised_work = tensor_share * (1 - x + r * x)
+    scalable_work = (1 - tensor_share) * (1 - x)
+    s = scalable_work / (scalable_work + specialised_work)
+    return Estimate(*jnp.broadcast_arrays(s, r, x))

@@ -31,7 +31,7 @@ _ACTIVITIES = {
     "bubble": "waiting for other ranks",
 }
 _NOTABLE = 0.03
-"""The least shortfall that an explanation mentions."""
+"""The least shortfall, as a share of the candidate's time, that an explanation mentions."""
 _MOST_REASONS = 3
 _VISIBLE = 0.005
 """The least share of the time that does not print as 0%."""
@@ -55,7 +55,7 @@ class SimulatedComparison(eqx.Module):
 
     @property
     def efficiency_ratio(self) -> Array:
-        """The gain in work for each joule: the simulated twin of the datasheet's ratio."""
+        """The simulated gain in work for each joule."""
         return self.baseline.energy / self.candidate.energy
 
     @property

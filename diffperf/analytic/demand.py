@@ -25,7 +25,7 @@ from diffperf.workload import Workload
 
 class Demand(NamedTuple):
     flops: Array
-    """With an entry for each of `COMPUTED` along the last axis."""
+    """By precision: the last axis has an entry for each of `COMPUTED`."""
     memory_bytes: Array
     """Each input and output, counted once."""
     link_bytes: Array
@@ -49,24 +49,24 @@ def _of_kernel(work: Kernel) -> Demand:
     return _kernel(least.dtype_code, least.flops, jnp.asarray(least.memory_bytes))
 
 
-def _no_kernel(link_bytes: Array) -> Demand:
+def _links_only(link_bytes: Array) -> Demand:
     return _kernel(0, 0 * link_bytes, 0 * link_bytes)._replace(link_bytes=link_bytes)
 
 
 @demand.register
 def _collective(work: Collective) -> Demand:
-    whole = (work.op_code == COLLECTIVES.index("send_recv")) & (work.gpus > 1)
-    return _no_kernel(work.bytes * jnp.where(whole, 1, 1 - 1 / work.gpus))
+    sends_all = (work.op_code == COLLECTIVES.index("send_recv")) & (work.gpus > 1)
+    return _links_only(work.bytes * jnp.where(sends_all, 1, 1 - 1 / work.gpus))
 
 
 @demand.register
 def _dispatch(work: Dispatch) -> Demand:
-    return _no_kernel(jnp.asarray(work.link_bytes()))
+    return _links_only(jnp.asarray(work.link_bytes()))
 
 
 @demand.register
 def _pause(work: Pause) -> Demand:
-    return _no_kernel(jnp.zeros_like(work.seconds))
+    return _links_only(jnp.zeros_like(work.seconds))
 
 
 @demand.register
@@ -77,12 +77,9 @@ def _program(work: Program) -> Demand:
     rows = jax.tree.map(lambda *parts: jnp.concatenate(parts), *tables)
     for block, repeats in zip(work.blocks, work.repeats, strict=True):
         places = [row + starts[-1 if table == NESTED else table] for table, row in block.sources]
-        here = (
-            repeats
-            * ~np.array(block.remote)
-            * np.array([getattr(PLAIN, x, 1) for x in block.factors])
-        )
-        runs = jnp.zeros_like(rows.memory_bytes).at[np.array(places)].add(here)
+        factors = np.array([getattr(PLAIN, name, 1) for name in block.factors])
+        runs_here = repeats * ~np.array(block.remote) * factors
+        runs = jnp.zeros_like(rows.memory_bytes).at[np.array(places)].add(runs_here)
         rows = Demand(*(jnp.concatenate([x, _total(runs, x)[None]]) for x in rows))
     return Demand(*(x[-1] for x in rows))
 
@@ -99,8 +96,9 @@ def _step(work: Step) -> Demand:
         if step.phase == "train":
             return demand(training_program(step, step.rank()))
         if step.phase == "serve":  # A decode step, with its share of the prompts.
-            half, prompts = step.context + step.output_tokens / 2, step.batch / step.output_tokens
-            decode = one(step.replace(phase="decode", context=half))
+            mean_context = step.context + step.output_tokens / 2
+            prompts = step.batch / step.output_tokens
+            decode = one(step.replace(phase="decode", context=mean_context))
             prefill = one(step.replace(phase="prefill", batch=1.0, microbatch=1.0))
             return Demand(*(x + prompts * y for x, y in zip(decode, prefill, strict=True)))
         return demand(inference_program(step, step.rank()))

@@ -28,7 +28,7 @@ class Roofline(eqx.Module):
     peak: Array
     """FLOP/s at the workload's precision; for several, their work over their time."""
     bandwidth: Array
-    """Of DRAM."""
+    """The DRAM's, in bytes a second."""
     tensor_flops: Array
     tensor_time: Array
     """The part of `compute_time` that is on tensor cores."""
@@ -82,15 +82,16 @@ def _roofline(hw: Hardware, work: Workload) -> Roofline:
     times = jnp.where(peaks > 0, flops / jnp.maximum(peaks, 1), lacking)
     total, compute_time = flops.sum(axis=-1), times.sum(axis=-1)
     computes = total > 0
-    fields = jnp.broadcast_arrays(
-        total,
-        memory_bytes,
-        jnp.where(computes, total / jnp.where(computes, compute_time, 1), hw.peak("fp32")),
-        hw.dram.bandwidth,
-        jnp.where(_ON_CUDA_CORES, 0, flops).sum(axis=-1),
-        jnp.where(_ON_CUDA_CORES, 0, times).sum(axis=-1),
-        compute_time,
-        memory_bytes / hw.dram.bandwidth,
-        link_bytes / hw.link.bandwidth,
-    )
-    return Roofline(*fields)
+    peak = jnp.where(computes, total / jnp.where(computes, compute_time, 1), hw.peak("fp32"))
+    fields = {
+        "flops": total,
+        "memory_bytes": memory_bytes,
+        "peak": peak,
+        "bandwidth": hw.dram.bandwidth,
+        "tensor_flops": jnp.where(_ON_CUDA_CORES, 0, flops).sum(axis=-1),
+        "tensor_time": jnp.where(_ON_CUDA_CORES, 0, times).sum(axis=-1),
+        "compute_time": compute_time,
+        "memory_time": memory_bytes / hw.dram.bandwidth,
+        "link_time": link_bytes / hw.link.bandwidth,
+    }
+    return Roofline(**dict(zip(fields, jnp.broadcast_arrays(*fields.values()), strict=True)))

@@ -12,7 +12,11 @@ def _ratio(meaning: str, prior: float = 1.0, high: float = 6.0, spread: float = 
 
 
 class AttentionKernel(eqx.Module):
-    """The kernel of one phase. Prefill and decode each have their own."""
+    """The attention kernel of one phase. Prefill and decode each have their own.
+
+    A tile is one block of queries. Its main loop takes a step for each block of keys. The `narrow_`
+    parameters apply when the KV cache has 8 bits.
+    """
 
     setup: Array = seconds("Scheduling kernel and set-up", 3e-6)
     spill_cost: Array = seconds("Ramp-up and write-back when the data does not fit in L2", 3e-6)
@@ -39,7 +43,11 @@ class AttentionKernel(eqx.Module):
 
 
 class AttentionStack(eqx.Module):
-    """What prefill and decode have in common."""
+    """What prefill and decode have in common.
+
+    To pack heads is to put the queries of all heads that share a KV head into one tile. To split
+    the keys is to divide them among several blocks, whose partial outputs are then combined.
+    """
 
     dram_efficiency: Array = dram_efficiency()
     load_rate: Array = fitted(

@@ -13,17 +13,21 @@ from diffperf.hardware.fields import Parameter
 from diffperf.units import format_quantity, has_unit, parse_quantity
 
 _LARGEST = 1e20
+"""No parameter may exceed this, in SI units."""
+_ROUNDING = 1e-6
+"""The relative slack on a limit, so that a value which was rounded to float32 still meets it."""
 _FAR, _VERY_FAR = 10, 1000
 """Factors beyond a parameter's range at which a bare number probably lacks its unit."""
 _BEYOND_FIT = 1e9
-"""How many times outside its range a what-if may take a fitted parameter."""
-_LEAST_TYPED = 0.1
-"""A time below this was written in seconds on purpose, and not in milliseconds by mistake."""
+"""The factor by which a user may set a fitted parameter outside its calibration bounds."""
+_CLEARLY_SECONDS = 0.1
+"""A bare time below this is taken as seconds: nobody who meant ms, us or ns would write it."""
 _SMALLEST_MEMORY = 2**14
+"""Bytes. It stands in for the lower limit of a capacity that may be zero."""
 _DIVISORS = ("efficiency", "rate", "splits", "bytes", "copy")
-"""How the names end of parameters that work is divided by."""
-_LEAST_PER_SECOND = 1e11
-"""A rate this large is for a second, and not for a cycle."""
+"""The simulator divides by parameters whose names end in one of these, so they cannot be zero."""
+_MOST_PER_CYCLE = 1e11
+"""A bare per-cycle rate above this was probably meant per second."""
 
 
 def is_change(value: object) -> bool:
@@ -64,11 +68,13 @@ def resolve(path: str, spec: Parameter, value: Any, current: Any, *, saved: bool
         bare = not has_unit(value)
         if not isinstance(value, list | tuple | range):
             value = parse_quantity(value, spec.unit, path)
-        if bare and (doubt := _doubt(path, spec, _floats(path, value), current)):
+        if bare and (doubt := _missing_unit_message(path, spec, _floats(path, value), current)):
             if not saved:
                 raise InputError(doubt)
             warnings.warn(doubt, DiffperfWarning, stacklevel=2)
-    return value if _is_traced(value) else _within_range(path, spec, _floats(path, value), saved)
+    return (
+        value if _is_traced(value) else _require_in_range(path, spec, _floats(path, value), saved)
+    )
 
 
 def _is_traced(value: Any) -> bool:
@@ -92,11 +98,11 @@ def _limits(spec: Parameter, saved: bool = False) -> tuple[float, float]:
 
 def _is_valid(spec: Parameter, numbers: Any, saved: bool = False) -> Any:
     low, high = _limits(spec, saved)
-    within = (numbers >= low * (1 - 1e-6)) & (numbers <= high * (1 + 1e-6))
+    within = (numbers >= low * (1 - _ROUNDING)) & (numbers <= high * (1 + _ROUNDING))
     return within | (spec.fitted & (numbers == 0))
 
 
-def _within_range(path: str, spec: Parameter, numbers: np.ndarray, saved: bool) -> np.ndarray:
+def _require_in_range(path: str, spec: Parameter, numbers: np.ndarray, saved: bool) -> np.ndarray:
     valid = _is_valid(spec, numbers, saved)
     if not valid.all():
         bad = float(numbers[~valid][0])
@@ -115,18 +121,20 @@ def _plausible(spec: Parameter) -> tuple[float, float]:
     if spec.unit in ("B", "B/s", "Hz"):
         return (spec.low or _SMALLEST_MEMORY) / _FAR, math.inf
     if spec.unit == "s":
-        return 0.0, min(_VERY_FAR * spec.high, max(_FAR * spec.high, _LEAST_TYPED))
+        return 0.0, min(_VERY_FAR * spec.high, max(_FAR * spec.high, _CLEARLY_SECONDS))
     if spec.unit.startswith("J/"):
         return 0.0, _VERY_FAR * spec.high
     if spec.unit.endswith("/cycle"):
-        return 0.0, _LEAST_PER_SECOND
-    if spec.unit == "cycle":
+        return 0.0, _MOST_PER_CYCLE
+    if spec.unit == "cycle":  # A smaller number was probably meant as seconds.
         return 1 / _VERY_FAR**2, math.inf
     is_share = not spec.unit and not spec.whole and spec.high <= 2
-    return 0.0, _FAR * spec.high if is_share else math.inf
+    return 0.0, (_FAR * spec.high if is_share else math.inf)
 
 
-def _doubt(path: str, spec: Parameter, numbers: np.ndarray, current: Any) -> str | None:
+def _missing_unit_message(
+    path: str, spec: Parameter, numbers: np.ndarray, current: Any
+) -> str | None:
     """The message for the first bare number that probably lacks its unit, if there is one."""
     low, high = _plausible(spec)
     doubted = numbers[(numbers > 0) & np.isfinite(numbers) & ((numbers < low) | (numbers > high))]

@@ -17,10 +17,12 @@ class Parameter:
 
     meaning: str
     unit: str
+    """Empty for a ratio, a share, a count or a switch."""
     low: float
     high: float
+    """With `low`: the valid range of a stated parameter, or a fitted one's calibration bounds."""
     whole: bool = False
-    """Only whole numbers can be built."""
+    """Whether a real design needs a whole number here, as for a count of SMs."""
     scope: Scope = "silicon"
     prior: float | None = None
     """The value of a fitted parameter before any fit. None for a value that is stated."""
@@ -30,7 +32,7 @@ class Parameter:
     pinned: bool = False
     """The value is known from elsewhere, so calibration moves it only when asked to by name."""
     choices: tuple[float, ...] = ()
-    """The values that libraries use, among which a user's calibration picks."""
+    """The values that real libraries use. Calibrating to a user's rows picks the best of them."""
     retired: str = ""
     """For a parameter that no longer has a role, what explains its effect now."""
 
@@ -71,7 +73,16 @@ def fitted(
     pinned: bool = False,
 ) -> Any:
     """A value that calibration moves, within positive physical `bounds`, from a `prior`."""
-    parameter = Parameter(meaning, unit, *bounds, False, scope, prior, spread, source, pinned)
+    parameter = Parameter(
+        meaning,
+        unit,
+        *bounds,
+        scope=scope,
+        prior=prior,
+        spread=spread,
+        source=source,
+        pinned=pinned,
+    )
     return eqx.field(metadata={"parameter": parameter})
 
 
@@ -82,7 +93,7 @@ def measured(
     bounds: tuple[float, float],
     source: str = "github.com/RRZE-HPC/gpu-benches",
 ) -> Any:
-    """A value of the silicon that microbenchmarks give, and that all kernels share."""
+    """A pinned value of the silicon: microbenchmarks give it, and all kernels share it."""
     return fitted(
         meaning, unit, prior=value, bounds=bounds, source=source, scope="silicon", pinned=True
     )

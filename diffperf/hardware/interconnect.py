@@ -66,7 +66,11 @@ class Nic(eqx.Module):
 
 
 class CollectiveStack(eqx.Module):
-    """The collective libraries: NCCL, and the custom all-reduce of serving stacks."""
+    """The collective libraries: NCCL, and the custom all-reduce of serving stacks.
+
+    LL, LL128 and Simple are NCCL's three protocols, from the lowest latency to the highest
+    bandwidth. The links' payload rate is `link.bandwidth` times `link.efficiency`.
+    """
 
     launch: Array = fitted(
         "Launch and set-up of an NCCL kernel",

@@ -1,6 +1,6 @@
 """The fitted costs of latent attention, scans, quantised products and expert dispatch.
 
-Each has only what sets it apart from the kernels that it shares its other parameters with.
+These kernels also use the parameters of attention, GEMMs or the links. Only their own are here.
 """
 
 import equinox as eqx
@@ -28,7 +28,11 @@ class Latent(eqx.Module):
 
 
 class Quantised(eqx.Module):
-    """Products with a scale for each block of 128, as in DeepGEMM, or with narrower weights."""
+    """GEMMs in quantised formats.
+
+    The parameters up to `lone_tile_cost` describe fp8 with a scale for each block of 128, as in
+    DeepGEMM. The rest describe weights that are widened to the inputs' precision, as in Marlin.
+    """
 
     block_efficiency: Array = fitted(
         "Share of the tensor rate in a loop that rescales its sums after each block",
@@ -65,7 +69,7 @@ class Quantised(eqx.Module):
 
 
 class QuantisedExperts(eqx.Module):
-    """The same formats in a mixture of experts, which has other kernels for them."""
+    """Quantised formats in a mixture of experts, which has its own kernels for them."""
 
     block_efficiency: Array = _efficiency("with block scales", 0.6)
     block_cast_cost: Array = fitted(
@@ -105,7 +109,10 @@ class ScanStack(eqx.Module):
 
 
 class DispatchStack(eqx.Module):
-    """DeepEP's kernels, which carry tokens to their experts and back."""
+    """DeepEP's kernels, which carry tokens to their experts and back.
+
+    The parameters up to `sum_rate` describe its throughput mode, and the rest its low-latency mode.
+    """
 
     setup: Array = seconds("Exchanging counts before a throughput kernel", 20e-6, high=200e-6)
     network_trips: Array = fitted(

@@ -5,10 +5,10 @@ from typing import Any
 Document = dict[str, Any]
 
 _HELPER_LATENCY = 0.6e-6
-"""Format 1 counted the latency of a call's small kernels in its set-up, so it must not count
-again."""
+"""Seconds. Format 1's set-up times include the latency of a call's small helper kernels, which the
+engine adds itself. As `library.launch_overlap`, this takes it off again."""
 _NO_TAIL = 0.005
-"""Format 1 counted the skewness of the experts' loads in `routing.imbalance`."""
+"""The least `routing.tail`. Format 1's `routing.imbalance` already includes that effect."""
 _ABSENT = {
     "sm.block_latency": 1,
     "launch.dispatch": 0.01,
@@ -23,7 +23,8 @@ _ABSENT = {
     "tiles.multicast_load": 1,
     "elementwise.output_footprint": 1,
 }
-"""Format 1's fitted values stand in for these mechanisms, so each gets its least effect."""
+"""Parameters of mechanisms that format 1 lacked. Its fitted values absorbed their effects, so each
+gets the value at which it does least."""
 
 
 def add_engine_parameters(document: Document) -> Document:

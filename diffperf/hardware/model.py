@@ -156,6 +156,8 @@ _FALLBACKS = {
     "int8": ("fp8",),
     "fp8_block": ("int8",),
 }
+"""For a precision that a GPU may lack, those to suggest before fp16, the nearest first."""
+
 _GROUPS: dict[str, Any] = {
     field.name: typing.cast(Any, field.type) for field in dataclasses.fields(Hardware)
 }

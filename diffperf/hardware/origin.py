@@ -16,6 +16,7 @@ class Metrics(_Record):
 
     rows: int
     mape: float
+    """The mean absolute error. The next two are its median and its 95th percentile."""
     median_ape: float
     p95_ape: float
     pearson_r: float | None = None
@@ -51,11 +52,13 @@ class Estimate(_Record):
 
 
 class FitRecord(_Record):
+    """What a calibration was fitted to, and how well it knows each parameter."""
+
     families: dict[str, FamilyFit]
     parameters: dict[str, Estimate]
     covariance: str
-    """Of the parameters' logarithms, in their order: base64 of the lower triangle, row by row,
-    as little-endian float32."""
+    """The covariance of the logarithms of `parameters`, in their order: base64 of the lower
+    triangle, row by row, as little-endian float32."""
 
     @staticmethod
     def pack(covariance: np.ndarray) -> str:
@@ -68,9 +71,10 @@ class FitRecord(_Record):
         return lower + np.tril(lower, -1).T
 
     @model_validator(mode="after")
-    def _is_whole(self) -> Self:
+    def _check_covariance_size(self) -> Self:
         count = len(self.parameters)
-        if len(base64.b64decode(self.covariance)) != 2 * count * (count + 1):
+        entries = count * (count + 1) // 2
+        if len(base64.b64decode(self.covariance)) != entries * np.dtype("<f4").itemsize:
             raise ValueError("the covariance does not match the list of parameters")
         return self
 

@@ -63,7 +63,7 @@ class Launch(eqx.Module):
 
 
 class Timer(eqx.Module):
-    """What other timers than a graph's count, in place of the gap between two kernels."""
+    """What a timer adds to a kernel's own time. A graph's replay adds `launch.gap` instead."""
 
     events: Array = fitted(
         "What CUDA events around one launch add to the kernel's own time",
@@ -152,7 +152,7 @@ def _profiled(
 
 
 class Warps(eqx.Module):
-    """Ordinary CUDA code, whose warps run each at its own pace. It is known only by counters."""
+    """Ordinary CUDA kernels, known only by a profiler's counters. Their warps run independently."""
 
     cold_start: Array = _profiled(
         "Time to fetch the first instructions and constants from DRAM", "cycle", 1600, (40, 20000)

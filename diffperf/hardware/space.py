@@ -14,6 +14,7 @@ from diffperf.hardware.changes import resolve
 from diffperf.hardware.model import Hardware, parameter
 
 _EDGE = 1e-6
+"""A value on a bound is encoded this share of the way inside, where its logit is finite."""
 
 
 # Not an `eqx.Module`, whose methods hash by value: `jax.jit(space.decode)` could not hash arrays.
@@ -74,6 +75,7 @@ class Space:
         place = jax.nn.sigmoid(jnp.asarray(coordinates, dtype=float))
         logarithmic, low = self._scale()
         values = jnp.where(logarithmic, low * self._span() ** place, self.high * place)
+        # Rounding may overshoot a bound. Clip the value, but keep its gradient.
         return values + jax.lax.stop_gradient(jnp.clip(values, self.low, self.high) - values)
 
     def decode(self, coordinates: ArrayLike) -> Hardware:
@@ -100,10 +102,12 @@ class Space:
         return space
 
     def _scale(self) -> tuple[Array, Array]:
+        """Which parameters are on a log scale, and their lower bounds. The others get a safe 1."""
         logarithmic = self.low > 0
         return logarithmic, jnp.where(logarithmic, self.low, 1)
 
     def _span(self) -> Array:
+        """The upper bound over the lower. A linear parameter gets 2, whose logarithm is not 0."""
         logarithmic, low = self._scale()
         return jnp.where(logarithmic, self.high / low, 2)
 
