@@ -42,6 +42,12 @@ def test_peaks_are_the_datasheets(gpu, dtype, tflops):
     assert dp.load_hardware(gpu).peak(dtype) == pytest.approx(tflops * 1e12, rel=1e-6)
 
 
+@pytest.mark.parametrize("dtype", ["int4", "mxfp4"])
+def test_a_format_for_weights_only_is_refused_as_a_precision(h100, dtype):
+    with pytest.raises(dp.InputError, match=f"h100 has no {dtype}; the nearest .* is fp8"):
+        h100.require(dtype)
+
+
 def test_a_peak_follows_its_three_factors(h100):
     for path in ("sm.count", "sm.clock", "sm.tensor_rate"):
         assert h100.replace({path: "+10%"}).peak() / h100.peak() == pytest.approx(1.1)

@@ -155,6 +155,7 @@ _FALLBACKS = {
     "fp4": ("fp8", "int8"),
     "int8": ("fp8",),
     "fp8_block": ("int8",),
+    **dict.fromkeys(WEIGHTS_ONLY, ("fp4", "fp8", "int8")),
 }
 """For a precision that a GPU may lack, those to suggest before fp16, the nearest first."""
 
