@@ -20,6 +20,13 @@ def test_a_gemm_by_hand(h100):
     assert (roof.time < dp.simulate(h100, GEMMS).time).all()
 
 
+@pytest.mark.parametrize(("gpu", "on_tensor_cores"), [("h100", True), ("l40s", False)])
+def test_fp64_is_tensor_work_only_where_tensor_cores_have_it(gpu, on_tensor_cores):
+    roof = dp.roofline(dp.load_hardware(gpu), dp.Gemm(np.array([1, 64, 8192]), 64, 64, "fp64"))
+    np.testing.assert_array_equal(roof.tensor_flops, np.asarray(roof.flops) * on_tensor_cores)
+    np.testing.assert_array_equal(roof.tensor_time, np.asarray(roof.compute_time) * on_tensor_cores)
+
+
 def test_attention_counts_the_scores_under_its_mask(h100):
     cases = list(itertools.product([1, 5, 12], [12, 30], [0, 1, 4, 20], [0, 1]))
     queries, keys, window, causal = np.array(cases).T

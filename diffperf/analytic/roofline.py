@@ -16,7 +16,7 @@ from diffperf.workload import Workload, names
 
 BOUNDS = ("compute", "memory", "link")
 
-_ON_CUDA_CORES = np.array([dtype == "fp32" for dtype in COMPUTED])
+_IS_FP32, _IS_FP64 = (np.array(COMPUTED) == dtype for dtype in ("fp32", "fp64"))
 
 
 class Roofline(eqx.Module):
@@ -83,13 +83,14 @@ def _roofline(hw: Hardware, work: Workload) -> Roofline:
     total, compute_time = flops.sum(axis=-1), times.sum(axis=-1)
     computes = total > 0
     peak = jnp.where(computes, total / jnp.where(computes, compute_time, 1), hw.peak("fp32"))
+    on_cuda_cores = _IS_FP32 | (_IS_FP64 & (hw.sm.fp64_ratio == 0)[..., None])
     fields = {
         "flops": total,
         "memory_bytes": memory_bytes,
         "peak": peak,
         "bandwidth": hw.dram.bandwidth,
-        "tensor_flops": jnp.where(_ON_CUDA_CORES, 0, flops).sum(axis=-1),
-        "tensor_time": jnp.where(_ON_CUDA_CORES, 0, times).sum(axis=-1),
+        "tensor_flops": jnp.where(on_cuda_cores, 0, flops).sum(axis=-1),
+        "tensor_time": jnp.where(on_cuda_cores, 0, times).sum(axis=-1),
         "compute_time": compute_time,
         "memory_time": memory_bytes / hw.dram.bandwidth,
         "link_time": link_bytes / hw.link.bandwidth,
