@@ -17,7 +17,7 @@ from diffperf.fit.rows import simulate_rows
 from diffperf.fit.validate import Validation, score, validate
 from diffperf.hardware.files import load_hardware
 from diffperf.measurements import bundled
-from diffperf.report.calibration import plot_correlation
+from diffperf.report.correlation import plot_correlation
 from diffperf.sim.experts import MODES
 
 PLOT = Path(__file__).parent.parent / "docs" / "correlation.png"
@@ -33,7 +33,8 @@ _HEADER = [
     "log r",
     "In 90% interval",
 ]
-_FAR_SLOWER = 2.0
+FAR_SLOWER = 2.0
+"""A row that took this many times its prediction is counted apart from the others."""
 
 
 def _lines(gpu: str, validation: Validation) -> list[list[object]]:
@@ -68,10 +69,10 @@ def _part(part: str) -> str:
 
 
 def _dispatch() -> str:
-    """Few groups go beyond one node, so the fitted ones are shown too."""
+    """The errors of expert dispatch. Few groups span nodes, so fitted rows are shown too."""
     table = bundled.load("h100", "layers")
-    mask = held_out(table)[rows := table.families()["dispatch"]]
-    table = table.take(rows)
+    rows = table.families()["dispatch"]
+    table, mask = table.take(rows), held_out(table)[rows]
     time = simulate_rows(load_hardware("h100"), table, lambda result: result.time)
     error, gpus, lines = np.abs(time / table.time - 1), table.numbers("gpus"), []
     for mode, name in enumerate(MODES):
@@ -85,9 +86,9 @@ def _dispatch() -> str:
 def _moe_tail(validation: Validation) -> str:
     rows = validation.table.families()["moe"]
     ratio = validation.prediction.time[rows] / validation.table.time[rows]
-    slow, error = ratio < 1 / _FAR_SLOWER, np.abs(ratio - 1)
+    slow, error = ratio < 1 / FAR_SLOWER, np.abs(ratio - 1)
     return (
-        f"On H100, {percent(slow.mean())} of the held-out MoE rows took over {_FAR_SLOWER:g} times "
+        f"On H100, {percent(slow.mean())} of the held-out MoE rows took over {FAR_SLOWER:g} times "
         f"their prediction. They make up {100 * error[slow].sum() / len(rows):.1f} points of the "
         f"mean error above, and the other rows err by {percent(error[~slow].mean())}."
     )
@@ -100,7 +101,7 @@ def _power() -> str:
     lines = []
     for name, kept in (
         ("Runs that fill the sensor's window", settled),
-        ("All runs", settled | True),
+        ("All runs", np.ones_like(settled)),
     ):
         test, constant = kept & mask, np.median(watts[kept & ~mask])
         errors = [f"{np.abs(x / watts[test] - 1).mean():.2%}" for x in (predicted[test], constant)]

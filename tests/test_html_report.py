@@ -11,13 +11,8 @@ from diffperf.fit.calibrate import Calibration
 from diffperf.fit.predict import Prediction
 from diffperf.fit.validate import Validation
 from diffperf.hardware.origin import Estimate
-from diffperf.report.calibration import (
-    parameter_figure,
-    plot_correlation,
-    write_report,
-    write_validation_report,
-)
-from diffperf.report.correlation import correlation_figure
+from diffperf.report.calibration import parameter_figure, write_report, write_validation_report
+from diffperf.report.correlation import correlation_figure, plot_correlation
 from diffperf.report.html import Page
 
 SCRIPT = "<script>alert('$\\frac')</script>"

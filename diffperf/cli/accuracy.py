@@ -7,6 +7,7 @@ import typer
 
 from diffperf.cli.common import print_table
 from diffperf.files import check_outputs
+from diffperf.report.wording import format_correlation
 
 if TYPE_CHECKING:
     from diffperf.fit.validate import Validation
@@ -32,16 +33,13 @@ def check_plot_and_outputs(plot: Path | None, *others: Path | None) -> None:
 
 
 def print_accuracy(validation: "Validation", title: str) -> None:
-    def ratio(value: float | None) -> str:
-        return "-" if value is None else f"{value:.4f}"
-
     rows = [
         [
             family,
             f"{figures.rows:,}",
             *(f"{error:.1%}" for error in (figures.mape, figures.median_ape, figures.p95_ape)),
-            ratio(figures.pearson_r),
-            ratio(figures.log_pearson_r),
+            format_correlation(figures.pearson_r),
+            format_correlation(figures.log_pearson_r),
             f"{validation.roofline[family].mape:.1%}",
         ]
         for family, figures in validation.by_family.items()

@@ -45,15 +45,18 @@ def command(
         float | None, typer.Option(help="S: the share of work that needs programmable hardware.")
     ] = None,
     efficiency_ratio: Annotated[
-        float | None, typer.Option(help="R: specialised over programmable efficiency.")
+        float | None, typer.Option(help="R: how many times more efficient specialised hardware is.")
     ] = None,
     allocation: Annotated[
-        float | None, typer.Option(help="Also give the speedup at this allocation x.")
+        float | None, typer.Option(help="x: also give the speedup with this share specialised.")
     ] = None,
     parallel_fraction: Annotated[
-        float | None, typer.Option(help="For Amdahl's and Gustafson's laws, with --processors.")
+        float | None,
+        typer.Option(help="The parallel share of the work, for Amdahl's and Gustafson's laws."),
     ] = None,
-    processors: Annotated[float | None, typer.Option(help="With --parallel-fraction.")] = None,
+    processors: Annotated[
+        float | None, typer.Option(help="The processors for those laws; needs --parallel-fraction.")
+    ] = None,
     hardware: HardwareOption = "h100",
     settings: SetOption = None,
     plot: Annotated[

@@ -1,4 +1,4 @@
-"""`diffperf calibrate`."""
+"""`diffperf calibrate`: fit the simulator to measurements."""
 
 import warnings
 from pathlib import Path
@@ -47,12 +47,16 @@ def command(
         typer.Option(metavar="PARAMETER", help="Fit only this parameter. Repeatable."),
     ] = None,
     steps: Annotated[int, typer.Option(help="Adam steps.")] = 600,
-    seed: Annotated[int, typer.Option(help="Draws the minibatches. The split is fixed.")] = 0,
-    holdout: Annotated[float, typer.Option(help="The share of groups kept from the fit.")] = 0.2,
+    seed: Annotated[
+        int, typer.Option(help="Seed of the minibatches. It does not change the held-out rows.")
+    ] = 0,
+    holdout: Annotated[
+        float, typer.Option(help="The share of the groups of rows to hold out for scoring.")
+    ] = 0.2,
     plot: PlotOption = None,
     report: ReportOption = None,
     pool: PoolFlag = False,
-    json: JsonFlag = False,
+    as_json: JsonFlag = False,
     *,
     reading: Reading,
 ) -> None:
@@ -81,7 +85,8 @@ def command(
         save_hardware(calibration.hardware, out)
         note(f"Wrote {out}; use it with --hardware {out}")
     if plot or report:
-        from diffperf.report.calibration import plot_correlation, write_report
+        from diffperf.report.calibration import write_report
+        from diffperf.report.correlation import plot_correlation
 
         if plot and calibration.held_out:
             plot_correlation(calibration.held_out, plot)
@@ -91,7 +96,7 @@ def command(
     rows = calibration.training
     accuracy = calibration.held_out or score(calibration.hardware, rows, rows)
     _warn_if_poor(accuracy)
-    if json:
+    if as_json:
         print_json(calibration.to_dict())
     else:
         _print(calibration, accuracy)

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
     from diffperf.hardware.model import Hardware
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+"""Control characters other than tab and newline, and the marks that reverse text's direction."""
+_PIPE_WIDTH = 200
+"""The columns that a table may take when stdout is not a terminal."""
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print only JSON on stdout.")]
 HardwareOption = Annotated[
@@ -46,7 +49,8 @@ def note_fit(hardware: "Hardware") -> None:
     """Say so if a GPU's answers rest on another GPU's measurements, or on none."""
     status = hardware.origin.status()
     if status != "fitted":
-        basis = "is not fitted" if status == "not fitted" else status.replace(" ", " its fit ", 1)
+        borrowed = status.replace("borrows from", "borrows its fit from", 1)
+        basis = "is not fitted" if status == "not fitted" else borrowed
         note(
             f"note: {hardware.name} {basis}, so its times are less certain; "
             "`diffperf calibrate` fits it to your measurements"
@@ -54,7 +58,10 @@ def note_fit(hardware: "Hardware") -> None:
 
 
 def open_hardware(source: str, settings: Sequence[str] | None) -> "Hardware":
-    """The hardware that `--hardware` and `--set` describe. A simulation is about to follow."""
+    """The hardware that `--hardware` and `--set` describe, ready to simulate on.
+
+    It also turns on the compilation cache, and says if the GPU has no fit of its own.
+    """
     from diffperf.cli.cache import use_compilation_cache
     from diffperf.hardware.files import load_hardware
 
@@ -80,7 +87,7 @@ def print_json(document: Any) -> None:
 
 
 def printable(text: str) -> str:
-    """Text with its control characters spelled out, so that a terminal shows and not obeys them."""
+    """Text with its control characters escaped, so that they cannot command a terminal."""
     return _CONTROL.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
@@ -103,7 +110,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: 
         table.add_row(*(Text(printable(str(cell))) for cell in row))
     console = Console()
     if not console.is_terminal:
-        console.width = 200
+        console.width = _PIPE_WIDTH
     if title:
         console.print(Text(printable(title), style="bold"))
     console.print(table)

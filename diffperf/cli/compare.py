@@ -25,7 +25,9 @@ if TYPE_CHECKING:
 
 def command(
     baseline: Annotated[str, typer.Argument(help="A catalogue name or a hardware file.")],
-    candidate: Annotated[str, typer.Argument(help="Another. --set changes this one.")],
+    candidate: Annotated[
+        str, typer.Argument(help="The GPU to compare with it. --set changes this one.")
+    ],
     workload: Annotated[
         list[str] | None,
         typer.Argument(
@@ -35,10 +37,14 @@ def command(
         ),
     ] = None,
     precision: Annotated[
-        str | None, typer.Option(help="Of both peaks and the workload; fp16 unless given.")
+        str | None,
+        typer.Option(help="Precision of both peaks and of the workload.  [default: fp16]"),
     ] = None,
     hours: Annotated[
-        str | None, typer.Option(metavar="NUMBER", help="Device hours on the baseline.")
+        str | None,
+        typer.Option(
+            metavar="NUMBER", help="Convert these device hours on the baseline to the candidate."
+        ),
     ] = None,
     settings: SetOption = None,
     plot: Annotated[
@@ -60,24 +66,26 @@ def command(
         raise InputError("--plot draws a workload; add one, such as: gemm m=4096 n=4096 k=4096")
     if plot:
         check_figure_path(plot)
-    table = specs.parse_words(workload) if workload else {}
+    arguments = specs.parse_words(workload) if workload else {}
     device_hours = None if hours is None else parse_quantity(hours, "", "--hours")
 
     def compare() -> AcceleratorComparison:
         gpus = load_hardware(baseline), apply_settings(load_hardware(candidate), settings)
-        return AcceleratorComparison(*gpus, precision or table.get("dtype"), device_hours)
+        return AcceleratorComparison(*gpus, precision or arguments.get("dtype"), device_hours)
 
-    with jax.enable_x64(True):  # So that every printed digit is right.
+    # The datasheets are read in float64, so that every printed digit is right. The simulation
+    # below loads the GPUs again at the default precision.
+    with jax.enable_x64(True):
         document, rows = _datasheets(compare())
     explanation = ""
-    if table:
+    if arguments:
         use_compilation_cache()
         comparison = compare()
         note_fit(comparison.baseline)
         note_fit(comparison.candidate)
-        if "dtype" in specs.arguments_of(table):
-            table.setdefault("dtype", comparison.dtype)
-        work = specs.build_workload(table)
+        if "dtype" in specs.arguments_of(arguments):
+            arguments.setdefault("dtype", comparison.dtype)
+        work = specs.build_workload(arguments)
         run = jax.device_get(comparison.simulate(work))
         document["simulated"], more = _simulated(run, device_hours)
         rows, explanation = rows + more, document["simulated"]["explanation"]

@@ -1,7 +1,7 @@
 """`diffperf explain`: what each design parameter is worth."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -16,8 +16,11 @@ from diffperf.cli.common import (
     require_finite,
 )
 from diffperf.cli.studies import StudyHardwareOption, names_study, open_study
+from diffperf.errors import unknown
+from diffperf.units import format_quantity
 
 _NEGLIGIBLE = 5e-4
+"""An elasticity below this prints as 0.000."""
 
 
 def command(
@@ -50,10 +53,8 @@ def command(
     from diffperf.design.metrics import format_metric, format_value
     from diffperf.design.mix import Mix
     from diffperf.design.sensitivities import FIGURES, STEP, sensitivities
-    from diffperf.errors import unknown
     from diffperf.hardware.area import MM2
     from diffperf.report.figures import check_figure_path, save_figure
-    from diffperf.units import format_quantity
 
     if (by := by.strip().lower()) not in FIGURES:
         raise unknown("figure for --by", by, FIGURES)
@@ -76,11 +77,11 @@ def command(
         f"{design.name}: {format_quantity(time, 's')}, {format_quantity(energy, 'J')}, "
         f"{area / MM2:.0f} mm2, {format_metric('cost', cost)}"
     )
-    shown = [
-        row
-        for row in rows
-        if any(max(abs(row[x]), abs(row["step"][x]) / STEP) >= _NEGLIGIBLE for x in ("time", by))
-    ][:top]
+
+    def matters(row: dict[str, Any], figure: str) -> bool:
+        return max(abs(row[figure]), abs(row["step"][figure]) / STEP) >= _NEGLIGIBLE
+
+    shown = [row for row in rows if matters(row, "time") or matters(row, by)][:top]
     if plot:
         from diffperf.report.design import plot_sensitivities
 

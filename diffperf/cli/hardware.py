@@ -1,4 +1,4 @@
-"""`diffperf hardware`."""
+"""`diffperf hardware`: list the catalogue, or show one GPU."""
 
 import functools
 from collections.abc import Callable
@@ -28,6 +28,7 @@ _LISTED = {
     "dram.bandwidth": "Bandwidth",
     "power.tdp": "TDP",
 }
+"""The parameters in the list of the catalogue, with their headings."""
 
 
 def command(
@@ -40,7 +41,7 @@ def command(
         bool, typer.Option("--all", help="Show the fitted parameters too.")
     ] = False,
     out: Annotated[Path | None, typer.Option(help="Write it as a hardware file.")] = None,
-    json: JsonFlag = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """List the catalogue, or show one GPU with its sources and its fit."""
     from diffperf.hardware.files import CATALOGUE, load_hardware, save_hardware
@@ -48,13 +49,13 @@ def command(
     if not (name := name or hardware):
         if settings or out:
             raise InputError("name the GPU to change or write, as in `diffperf hardware h100`")
-        _list([load_hardware(entry) for entry in CATALOGUE], json)
+        _list([load_hardware(entry) for entry in CATALOGUE], as_json)
         return
     gpu = apply_settings(load_hardware(name), settings)
     if out:
         save_hardware(gpu, out)
         note(f"Wrote {out}")
-    if json:
+    if as_json:
         print_json(_summary(gpu) | {"parameters": _parameters(gpu)})
     else:
         _show(gpu, everything)
@@ -122,11 +123,11 @@ def _parameters(gpu: "Hardware") -> dict[str, dict[str, Any]]:
     }
 
 
-def _list(gpus: list["Hardware"], json: bool) -> None:
+def _list(gpus: list["Hardware"], as_json: bool) -> None:
     from diffperf.hardware.model import PARAMETERS
 
     summaries = [_summary(gpu) for gpu in gpus]
-    if json:
+    if as_json:
         print_json({"hardware": summaries})
         return
     rows = [

@@ -8,8 +8,8 @@ import typer
 from diffperf.cli.common import JsonFlag, print_json
 from diffperf.cli.tables import Reading, describe, open_tables, print_families, reads_tables
 
-_FASTEST = "gb200"
-"""Without `--hardware`, times are checked against the fastest GPU in the catalogue."""
+_DEFAULT_LIMIT = "gb200"
+"""Without `--hardware`, times are checked against this GPU, which few others beat at anything."""
 
 
 @reads_tables
@@ -47,7 +47,7 @@ def command(
     if out:
         check_table_path(out)
     table = open_tables(files, reading, need_time=True)
-    limit = load_hardware(hardware or _FASTEST)
+    limit = load_hardware(hardware or _DEFAULT_LIMIT)
     too_fast = check_physics(table, limit, refuse=False, same_gpu=hardware is not None)
     if out:
         write_table(table, out)

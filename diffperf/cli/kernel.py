@@ -1,4 +1,4 @@
-"""`diffperf kernel`."""
+"""`diffperf kernel`: simulate one kernel or collective."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -20,13 +20,12 @@ from diffperf.cli.common import (
 from diffperf.cli.studies import StudyHardwareOption, names_study, open_study
 from diffperf.errors import InputError, unknown
 from diffperf.report.causes import MEANINGS
+from diffperf.report.wording import LEAST_SHOWN_SHARE
 from diffperf.units import format_quantity
 
 if TYPE_CHECKING:
     from diffperf.hardware.model import Hardware
     from diffperf.workload import Workload
-
-_LEAST_STALL = 0.005
 
 
 def command(
@@ -48,7 +47,7 @@ def command(
         Path | None,
         typer.Option(metavar="FILE", help="Draw one SM's engines to a .png, .svg or .pdf."),
     ] = None,
-    json: JsonFlag = False,
+    as_json: JsonFlag = False,
 ) -> None:
     """Simulate one kernel or collective: its time, its stalls, its counters and its mapping.
 
@@ -93,7 +92,7 @@ def command(
     if settings:
         gain = Speedup(*np.ones(3)) if instant else speedup(baseline, gpu, work)
         answer["speedup"] = gain._asdict()
-    if json:
+    if as_json:
         print_json(answer)
     elif instant:
         say("On one GPU, a collective has nothing to send and takes no time.")
@@ -129,7 +128,7 @@ def _require_one(source: str, work: "Workload", *others: "Workload") -> None:
     from diffperf.models.step import Step
 
     if others or isinstance(work, Step) or any(map(np.ndim, jax.tree.leaves(work))):
-        pick = ", or pick one with kernel=NAME" * (isinstance(work, Profile) and not others)
+        pick = ", or pick one with kernel=NAME" if isinstance(work, Profile) and not others else ""
         raise InputError(
             f"{source} holds more than one kernel; use `diffperf explain` for it{pick}"
         )
@@ -140,7 +139,7 @@ def _counter_rows(answer: dict[str, Any]) -> list[list[str]]:
     used = {
         name.removesuffix("_utilisation"): share
         for name, share in sorted(counters.items(), key=lambda item: -item[1])
-        if name.endswith("_utilisation") and share > _LEAST_STALL
+        if name.endswith("_utilisation") and share > LEAST_SHOWN_SHARE
     }
     dram, l2 = (format_quantity(counters[name], "B") for name in ("dram_bytes", "l2_bytes"))
     return [
@@ -163,7 +162,8 @@ def _print(answer: dict[str, Any], op: str, gpu: str) -> None:
         ((x / answer["cycles"], cause) for cause, x in answer["stalls"].items()), reverse=True
     )
     say(f"This {op} takes {time} on {gpu}; nine measurements in ten would give {low} to {high}.")
-    say(f"The largest part, {shares[0][0]:.0%}, goes to {MEANINGS[shares[0][1]]}.")
+    largest, bottleneck = shares[0]
+    say(f"The largest part, {largest:.0%}, goes to {MEANINGS[bottleneck]}.")
     if "speedup" in answer:
         say(
             "With the changes it runs {ratio:.3f} times as fast "
@@ -171,15 +171,19 @@ def _print(answer: dict[str, Any], op: str, gpu: str) -> None:
         )
     if answer["outside"]:
         say(f"The range is widened because this lies outside the fit ({answer['outside']}).")
-    rows = [
-        ["Rate", format_quantity(answer["flops"] / answer["time_s"], "FLOP/s")],
+    rows = []
+    if answer["flops"]:
+        rows.append(["Rate", format_quantity(answer["flops"] / answer["time_s"], "FLOP/s")])
+    rows += [
         ["Energy", f"{format_quantity(answer['energy_j'], 'J')} at {answer['power_w']:.0f} W"],
         [
             "Time spent on",
-            ", ".join(f"{cause} {share:.0%}" for share, cause in shares if share > _LEAST_STALL),
+            ", ".join(
+                f"{cause} {share:.0%}" for share, cause in shares if share > LEAST_SHOWN_SHARE
+            ),
         ],
         ["Mapping", ", ".join(f"{name} {value:.4g}" for name, value in answer["mapping"].items())],
     ]
     rows += _counter_rows(answer) if "counters" in answer else []
     say()
-    print_table(["", ""], rows if answer["flops"] else rows[1:])
+    print_table(["", ""], rows)

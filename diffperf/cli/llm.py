@@ -33,7 +33,9 @@ _PARTS = {
     "hidden_communication": "hidden communication",
 }
 _SHOWN_OPS = 12
-_TIMES = {
+_LEAST_PART = 1e-4
+"""A part that takes a smaller share of the step is not printed."""
+_TIME_LABELS = {
     "prefill": "prefill",
     "decode": "decode step",
     "train": "optimiser step",
@@ -60,7 +62,8 @@ def command(
     recompute: Annotated[bool, option("Train: recompute each layer's activations.")] = False,
     selective: Annotated[bool, option("Train: recompute only what is cheap.")] = False,
     sharding: Annotated[
-        str, option("Train: what replicas divide.", "none|optimizer|gradients|full|hybrid")
+        str,
+        option("Train: what is sharded over the replicas.", "none|optimizer|gradients|full|hybrid"),
     ] = "optimizer",
     shard_size: Annotated[int, option("Train: replicas in a group of hybrid sharding.")] = 8,
     interleave: Annotated[int, option("Train: chunks of layers on each stage.")] = 1,
@@ -78,9 +81,14 @@ def command(
     ] = None,
     cuda_graph: Annotated[
         bool | None,
-        typer.Option("--cuda-graph/--no-cuda-graph", help="By default, on except in training."),
+        typer.Option(
+            "--cuda-graph/--no-cuda-graph",
+            help="Launch kernels from a CUDA graph.  [default: on, except in training]",
+        ),
     ] = None,
-    all_reduce: Annotated[str, option("Inference: the backend.", "custom|nccl")] = "custom",
+    all_reduce: Annotated[
+        str, option("Inference: the all-reduce kernels.", "custom|nccl")
+    ] = "custom",
     trace: Annotated[str | None, option("Write a Chrome trace for Perfetto.", "FILE")] = None,
     hardware: HardwareOption = "h100",
     settings: SetOption = None,
@@ -125,7 +133,7 @@ def command(
         save_trace(result, trace)
     report = _report(config, hw, step, vars(result))
     if not report["fits"]:
-        warnings.warn(_shortfall(report), DiffperfWarning, stacklevel=1)
+        warnings.warn(_does_not_fit(report), DiffperfWarning, stacklevel=1)
     if as_json:
         print_json(report)
     else:
@@ -170,7 +178,7 @@ def _bytes(count: float) -> str:
     return format_quantity(count, "B")
 
 
-def _shortfall(report: dict[str, Any]) -> str:
+def _does_not_fit(report: dict[str, Any]) -> str:
     largest = max(report["memory"], key=report["memory"].get)
     if report["phase"] != "train":
         remedy = "use a narrower --dtype" if largest == "weights" else "lower --batch or --context"
@@ -178,25 +186,26 @@ def _shortfall(report: dict[str, Any]) -> str:
         remedy = "use --recompute or a smaller --microbatch"
     else:
         remedy = "use --sharding full over more --dp replicas"
-    needed = report["memory_bytes"] + report["reserve_bytes"]
-    text = (
-        f"the model does not fit: each GPU needs {_bytes(needed)} and has "
-        f"{_bytes(report['capacity_bytes'])}; raise --tp or --pp, or {remedy}"
-    )
     if report["phase"] == "serve":
         return (
             f"the cache of the whole batch does not fit: at most {report['sequences']:.0f} "
             f"requests run at once, and the others wait; raise --tp or --pp, or {remedy}"
         )
-    return text
+    needed = report["memory_bytes"] + report["reserve_bytes"]
+    return (
+        f"the model does not fit: each GPU needs {_bytes(needed)} and has "
+        f"{_bytes(report['capacity_bytes'])}; raise --tp or --pp, or {remedy}"
+    )
 
 
 def _print(report: dict[str, Any]) -> None:
     time, used = report["time_s"], report["memory_bytes"]
     low, high = (format_quantity(report[f"{end}_s"], "s") for end in ("low", "high"))
-    rows = [(_TIMES[report["phase"]], format_quantity(time, "s"), f"90% interval {low} to {high}")]
+    rows = [
+        (_TIME_LABELS[report["phase"]], format_quantity(time, "s"), f"90% interval {low} to {high}")
+    ]
     for part, label in _PARTS.items():
-        if (seconds := report[f"{part}_s"]) > time * 1e-4:
+        if (seconds := report[f"{part}_s"]) > time * _LEAST_PART:
             rows.append((f"  {label}", format_quantity(seconds, "s"), f"{seconds / time:.1%}"))
     verdict = "fits in" if report["fits"] else "does not fit in"
     rows += [

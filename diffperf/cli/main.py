@@ -4,7 +4,6 @@ import atexit
 import gc
 import importlib
 import io
-import keyword
 import os
 import sys
 import warnings
@@ -34,7 +33,7 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _name in _COMMANDS.split():
-    _module = importlib.import_module(f"diffperf.cli.{_name}{'_' * keyword.iskeyword(_name)}")
+    _module = importlib.import_module(f"diffperf.cli.{'import_' if _name == 'import' else _name}")
     app.command(_name)(_module.command)
 
 
@@ -64,7 +63,10 @@ def _fail(message: str) -> NoReturn:
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Run one command. Always ends by raising `SystemExit`."""
+    """Run one command. Always ends by raising `SystemExit`.
+
+    Without `arguments` it reads `sys.argv`, and takes the process to be its own to tune.
+    """
     if arguments is None:
         # Importing JAX makes many objects that all live on. Searching them for garbage,
         # as they appear and again at exit, would take a fifth of a short command's time.

@@ -10,6 +10,7 @@ from diffperf.cli.tables import describe, print_families
 from diffperf.files import locked, resuming
 
 _INTERRUPTED = 130
+"""The exit status that shells give to a command which Ctrl-C ended."""
 
 
 def command(
@@ -30,7 +31,7 @@ def command(
     seconds: Annotated[
         float | None, typer.Option(help="Stop after this long, with the rows so far.")
     ] = None,
-    seed: Annotated[int, typer.Option(help="Draws the shapes and the data.")] = 0,
+    seed: Annotated[int, typer.Option(help="Seed of the random shapes and data.")] = 0,
     resume: Annotated[
         bool, typer.Option("--resume", help="Keep the rows in --out and time only the others.")
     ] = False,

@@ -6,14 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from diffperf.cli.cache import use_compilation_cache
-from diffperf.cli.common import JsonFlag, SetOption, note, print_json, print_table
-from diffperf.cli.studies import (
-    ReportOption,
-    StudyArgument,
-    StudyHardwareOption,
-    open_study,
-    study_progress,
-)
+from diffperf.cli.common import JsonFlag, SetOption, note, print_json, print_table, progress_bar
+from diffperf.cli.studies import ReportOption, StudyArgument, StudyHardwareOption, open_study
 from diffperf.files import check_outputs
 
 if TYPE_CHECKING:
@@ -29,17 +23,17 @@ def command(
     report: ReportOption = None,
     hardware: StudyHardwareOption = None,
     settings: SetOption = None,
-    seed: Annotated[int | None, typer.Option(help="In place of the study's seed.")] = None,
+    seed: Annotated[int | None, typer.Option(help="Use this seed in place of the study's.")] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Find the best buildable design within a study's limits."""
     from diffperf.hardware.files import save_hardware
-    from diffperf.report import design as shown
+    from diffperf.report import design as tables
 
     check_outputs(out, report)
     use_compilation_cache()
     study = open_study(study_file, hardware, settings)
-    with study_progress("Optimising") as progress:
+    with progress_bar("Optimising") as progress:
         best = study.optimize(progress=progress, **({} if seed is None else {"seed": seed}))
     if out:
         save_hardware(best.hardware, out)
@@ -65,10 +59,10 @@ def command(
             }
         )
         return
-    print_table(*shown.metric_table(best), f"{study.name}: the least {best.objective}")
-    print_table(*shown.parameter_table(best, study.hardware), "\nDesign")
+    print_table(*tables.metric_table(best), f"{study.name}: the least {best.objective}")
+    print_table(*tables.parameter_table(best, study.hardware), "\nDesign")
     if best.front:
-        print_table(*shown.front_table(best), f"\nPareto front against {best.pareto}")
+        print_table(*tables.front_table(best), f"\nPareto front against {best.pareto}")
 
 
 def _design(design: "Optimum") -> dict[str, Any]:

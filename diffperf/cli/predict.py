@@ -1,4 +1,4 @@
-"""`diffperf predict`."""
+"""`diffperf predict`: predict the time of each row of a table."""
 
 from pathlib import Path
 from typing import Annotated
@@ -35,7 +35,7 @@ def command(
     ] = None,
     hardware: HardwareOption = "h100",
     settings: SetOption = None,
-    json: JsonFlag = False,
+    as_json: JsonFlag = False,
     measured_on: Annotated[
         str | None,
         typer.Option(
@@ -68,7 +68,7 @@ def command(
     if out:
         write_table(rows, out)
         note(f"Wrote {len(rows):,} rows to {out}")
-    if json:
+    if as_json:
         listed = {} if out else {"predictions": rows.arrow.to_pylist()}
         print_json({"rows": len(rows), "outside": outside, "out": out and str(out), **listed})
     elif not out:

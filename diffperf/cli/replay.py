@@ -16,6 +16,7 @@ from diffperf.cli.common import (
     require_finite,
     say,
 )
+from diffperf.units import format_quantity
 
 _UNKNOWN = "not understood"
 
@@ -39,7 +40,6 @@ def command(
     from diffperf.measurements.replay import replay
     from diffperf.sim.timeline import ProgramResult
     from diffperf.simulation import simulate
-    from diffperf.units import format_quantity
 
     target = open_hardware(hardware, settings)
     recorded = replay(trace, dtype=dtype)

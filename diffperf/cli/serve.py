@@ -21,13 +21,19 @@ from diffperf.errors import DiffperfWarning
 from diffperf.units import format_quantity
 
 _LATENCIES = {"ttft": "time to first token", "tpot": "time per output token"}
+_STATISTICS = ("", "_p50", "_p99")
+"""The suffixes of a latency's mean, median and 99th percentile."""
+_NOT_FOR_SERVE = ("model", "plot", "hardware", "settings", "as_json")
+"""The command's other arguments go to `dp.serve` under their own names."""
 
 
 def command(
     model: ModelArgument,
-    input_tokens: Annotated[int | None, option("The mean prompt.")] = None,
-    output_tokens: Annotated[int | None, option("The mean answer.")] = None,
-    concurrency: Annotated[int | None, option("Clients of a closed loop, in all.")] = None,
+    input_tokens: Annotated[int | None, option("Mean tokens in a prompt.")] = None,
+    output_tokens: Annotated[int | None, option("Mean tokens in an answer.")] = None,
+    concurrency: Annotated[
+        int | None, option("Clients, over all replicas, that each send one request after another.")
+    ] = None,
     rate: Annotated[float | None, option("Requests a second, with Poisson arrivals.")] = None,
     requests: Annotated[
         str | None,
@@ -47,25 +53,34 @@ def command(
     weights_dtype: WeightsOption = None,
     kv_dtype: KvOption = None,
     stack: Annotated[str, option("The server.", "vllm|trtllm|sglang")] = "vllm",
-    token_budget: Annotated[int | None, option("Tokens in a step.  [default: the stack's]")] = None,
+    token_budget: Annotated[
+        int | None, option("Most tokens in a step.  [default: the stack's]")
+    ] = None,
     max_running: Annotated[
-        int | None, option("Requests in a step.  [default: the stack's]")
+        int | None, option("Most requests in a step.  [default: the stack's]")
     ] = None,
     draft_tokens: Annotated[int, option("Speculative decoding: tokens drafted a step.")] = 0,
     acceptance: Annotated[float, option("The probability that a drafted token is kept.")] = 0.7,
-    prefill_replicas: Annotated[int, option("Replicas of a separate pool for prompts.")] = 0,
-    prefill_tp: Annotated[int | None, option("GPUs in each of those.  [default: tp]")] = None,
-    cuda_graph: Annotated[bool, typer.Option("--cuda-graph/--no-cuda-graph")] = True,
-    ttft: Annotated[str | None, option("A limit for the goodput, such as 500ms.")] = None,
-    tpot: Annotated[str | None, option("A limit for the goodput, such as 30ms.")] = None,
+    prefill_replicas: Annotated[int, option("Separate replicas that only run prefill.")] = 0,
+    prefill_tp: Annotated[
+        int | None, option("GPUs in each prefill replica.  [default: tp]")
+    ] = None,
+    cuda_graph: Annotated[
+        bool, typer.Option("--cuda-graph/--no-cuda-graph", help="Launch kernels from CUDA graphs.")
+    ] = True,
+    ttft: Annotated[
+        str | None, option("The goodput's limit on the time to first token, such as 500ms.")
+    ] = None,
+    tpot: Annotated[
+        str | None, option("The goodput's limit on the time per output token, such as 30ms.")
+    ] = None,
     plot: Annotated[Path | None, option("Draw latency against throughput.", "FILE")] = None,
     hardware: HardwareOption = "h100",
     settings: SetOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Simulate a server request by request: latencies, throughput and power."""
-    shown = ("model", "plot", "hardware", "settings", "as_json")
-    options = {name: value for name, value in locals().items() if name not in (*shown, "shown")}
+    options = {name: value for name, value in locals().items() if name not in _NOT_FOR_SERVE}
     from diffperf.fit.domain import trust_in_step
     from diffperf.report.figures import check_figure_path, save_figure
     from diffperf.serving.traffic import serve
@@ -112,7 +127,7 @@ def _warn(message: str) -> None:
 
 
 def _figures(result: Any) -> dict[str, Any]:
-    times = (name + rank for name in _LATENCIES for rank in ("", "_p50", "_p99"))
+    times = (name + suffix for name in _LATENCIES for suffix in _STATISTICS)
     others = ("tokens_per_second", "goodput", "running", "preemptions", "most_rate", "mfu")
     return {
         **{f"{name}_s": float(getattr(result, name)) for name in times},
@@ -129,7 +144,7 @@ def _print(report: dict[str, Any], limited: bool) -> None:
         return "overload" if report[key] is None else format_quantity(report[key], "s")
 
     rows = [
-        (label, *(seconds(f"{name}{rank}_s") for rank in ("", "_p50", "_p99")))
+        (label, *(seconds(f"{name}{suffix}_s") for suffix in _STATISTICS))
         for name, label in _LATENCIES.items()
     ]
     others = {

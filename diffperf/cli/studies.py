@@ -1,15 +1,13 @@
 """What the commands that run study files share."""
 
-import contextlib
 import dataclasses
-import functools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from diffperf.cli.common import apply_settings, note_fit, progress_bar
+from diffperf.cli.common import apply_settings, note_fit
 from diffperf.errors import InputError
 
 if TYPE_CHECKING:
@@ -52,11 +50,3 @@ def open_study(path: Path, hardware: str | None, settings: Sequence[str] | None)
     study = load_study(path, load_hardware(hardware) if hardware else None)
     note_fit(study.hardware)
     return dataclasses.replace(study, hardware=apply_settings(study.hardware, settings))
-
-
-@contextlib.contextmanager
-def study_progress(description: str) -> Iterator[Callable[[int, int], None]]:
-    """A progress bar that appears at its first call, so that a refused study shows none."""
-    with contextlib.ExitStack() as stack:
-        bar = functools.cache(lambda: stack.enter_context(progress_bar(description)))
-        yield lambda done, total: bar()(done, total)

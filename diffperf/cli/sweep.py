@@ -9,14 +9,8 @@ from typing import Annotated
 import typer
 
 from diffperf.cli.cache import use_compilation_cache
-from diffperf.cli.common import JsonFlag, SetOption, note, print_json, print_table
-from diffperf.cli.studies import (
-    ReportOption,
-    StudyArgument,
-    StudyHardwareOption,
-    open_study,
-    study_progress,
-)
+from diffperf.cli.common import JsonFlag, SetOption, note, print_json, print_table, progress_bar
+from diffperf.cli.studies import ReportOption, StudyArgument, StudyHardwareOption, open_study
 from diffperf.errors import InputError
 from diffperf.files import check_outputs
 
@@ -27,7 +21,7 @@ def command(
     study_file: StudyArgument,
     out: Annotated[
         Path | None,
-        typer.Option(metavar="FILE.parquet", help="The rows. STUDY.parquet here, unless given."),
+        typer.Option(metavar="FILE.parquet", help="Where to write.  [default: ./STUDY.parquet]"),
     ] = None,
     report: ReportOption = None,
     restart: Annotated[
@@ -42,15 +36,19 @@ def command(
         str | None,
         typer.Option(metavar="HOST:PORT", help="To run on several hosts: where process 0 listens."),
     ] = None,
-    processes: Annotated[int | None, typer.Option(min=1, help="How many processes run.")] = None,
-    process_id: Annotated[int | None, typer.Option(min=0, help="This one, from 0.")] = None,
+    processes: Annotated[
+        int | None, typer.Option(min=1, help="The processes on all hosts.")
+    ] = None,
+    process_id: Annotated[
+        int | None, typer.Option(min=0, help="This process's number, from 0.")
+    ] = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Simulate a grid or sample of designs into a Parquet file. Run it again to resume."""
     import jax
 
     out = out or Path(f"{study_file.stem}.parquet")
-    if not process_id:
+    if not process_id:  # Only process 0 writes the outputs.
         check_outputs(out, report)
     if cpu_devices:
         jax.config.update("jax_num_cpu_devices", cpu_devices)
@@ -64,7 +62,7 @@ def command(
     use_compilation_cache()
     study = open_study(study_file, hardware, settings)
     quiet = _stdout_to_stderr() if joining else contextlib.nullcontext()
-    with quiet, study_progress("Sweeping") as progress:
+    with quiet, progress_bar("Sweeping") as progress:
         done = study.sweep(out, restart=restart, progress=progress)
     counts = {"rows": done.rows, "resumed": done.resumed, "devices": jax.device_count()}
     if jax.process_index():
@@ -102,6 +100,7 @@ def _stdout_to_stderr() -> Iterator[None]:
 
 
 def _join(coordinator: str | None, processes: int | None, process_id: int | None) -> None:
+    """Connect this process to the others of a sweep on several hosts."""
     import jax
 
     if coordinator is None or processes is None or process_id is None:

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 Reading = Mapping[str, Any]
 """Keyword arguments for `read_table`."""
 
+_SHOWN_LABELS = 4
+
 
 def _option(kind: Any, metavar: str, help_text: str) -> Any:
     return Annotated[kind | None, typer.Option(metavar=metavar, help=help_text)]
@@ -72,7 +74,8 @@ def open_tables(paths: Sequence[Path | str], reading: Reading, *, need_time: boo
     """Read the files as one table, and print the readers' notes on stderr."""
     from diffperf.measurements.readers import read_table
 
-    with warnings.catch_warnings(action="ignore", category=UnreadColumnWarning):  # Also a note.
+    # The table's notes repeat this warning.
+    with warnings.catch_warnings(action="ignore", category=UnreadColumnWarning):
         table = read_table(list(paths), need_time=need_time, **reading)
     for line in table.notes:
         note(f"note: {line}")
@@ -97,7 +100,7 @@ def print_families(table: "Table", title: str) -> None:
     for name, rows in table.families().items():
         part = table.take(rows)
         times = np.percentile(part.time * 1e6, [0, 50, 100])
-        sources = (", ".join(part.labels(column)[:4]) for column in ("gpu", "stack"))
+        sources = (", ".join(part.labels(column)[:_SHOWN_LABELS]) for column in ("gpu", "stack"))
         lines.append([name, f"{len(rows):,}", *(f"{time:,.1f}" for time in times), *sources])
     print_table(
         ["family", "rows", "least us", "median us", "most us", "gpu", "stack"], lines, title

@@ -1,4 +1,4 @@
-"""`diffperf validate`."""
+"""`diffperf validate`: score the simulator against measurements."""
 
 from diffperf.cli.accuracy import (
     PlotOption,
@@ -19,7 +19,7 @@ def command(
     plot: PlotOption = None,
     report: ReportOption = None,
     pool: PoolFlag = False,
-    json: JsonFlag = False,
+    as_json: JsonFlag = False,
     *,
     reading: Reading,
 ) -> None:
@@ -28,17 +28,17 @@ def command(
 
     check_plot_and_outputs(plot, report)
     gpu = open_hardware(hardware, settings)
-    validation = validate(
-        open_tables(tables, reading, need_time=True) if tables else None, gpu, pool=pool
-    )
+    table = open_tables(tables, reading, need_time=True) if tables else None
+    validation = validate(table, gpu, pool=pool)
     if plot or report:
-        from diffperf.report.calibration import plot_correlation, write_validation_report
+        from diffperf.report.calibration import write_validation_report
+        from diffperf.report.correlation import plot_correlation
 
         if plot:
             plot_correlation(validation, plot)
         if report:
             write_validation_report(validation, gpu, report)
-    if json:
+    if as_json:
         print_json(validation.to_dict())
     else:
         print_accuracy(

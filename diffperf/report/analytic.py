@@ -25,9 +25,13 @@ if TYPE_CHECKING:
 _TERA = 1e12
 _SIZE = (6.4, 4.4)
 _GRID = 241
-_LEAST_RATIO_SHOWN = 100
+"""Points along each side of the phase diagram."""
+_LEAST_TOP_RATIO = 100
+"""Its axis of `R` reaches at least this high."""
 _ALLOCATIONS = (0, 0.02, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 1)
+"""The levels of its shading."""
 _SPEEDUPS = (1.05, 1.25, 1.5, 2, 4, 10)
+"""The levels of its contour lines."""
 
 
 def _literal(text: str) -> str:
@@ -51,6 +55,7 @@ def plot_roofline(workload: Workload, *hardware: Hardware | PathLike) -> "Figure
     figure, (panel,) = new_figure(size=_SIZE)
     for number, (gpu, roof) in enumerate(zip(gpus, roofs, strict=True)):
         colour, bandwidth = f"C{number}", float(gpu.dram.bandwidth)
+        # One roof for each precision. Rounding merges peaks that differ only by float error.
         for peak in np.unique([float(f"{x:.3g}") for x in np.ravel(roof.peak)[shown]]):
             corners = np.array([span[0], peak / bandwidth, span[1]])
             panel.loglog(corners, np.minimum(peak, corners * bandwidth) / _TERA, color=colour)
@@ -68,7 +73,7 @@ def plot_phase_diagram(points: Mapping[str, tuple[ArrayLike, ArrayLike]] | None 
     marks = {name: np.array(point) for name, point in pairs.items()}
     ratios = [ratio for _, ratio in marks.values()]
     low = min([1, *(ratio / 1.2 for ratio in ratios if ratio < 1)])
-    high = max([_LEAST_RATIO_SHOWN, *(2 * ratio for ratio in ratios)])
+    high = max([_LEAST_TOP_RATIO, *(2 * ratio for ratio in ratios)])
     figure, (panel,) = new_figure(size=_SIZE)
     _draw_phases(figure, panel, np.geomspace(low, high, _GRID))
     for name, (fraction, ratio) in marks.items():

@@ -13,45 +13,37 @@ from diffperf.fit.uncertainty import Z90
 from diffperf.fit.validate import Validation
 from diffperf.hardware.model import PARAMETERS, Hardware
 from diffperf.measurements.table import LAYOUTS
-from diffperf.report.correlation import (
-    GUIDE,
-    MODEL,
-    ROOFLINE,
-    correlation_figure,
-    error_figure,
-    plot_correlation,
-)
+from diffperf.report.correlation import GUIDE, MODEL, ROOFLINE, correlation_figure, error_figure
 from diffperf.report.html import Page
+from diffperf.report.wording import format_correlation
 from diffperf.units import format_quantity
-
-__all__ = ["plot_correlation", "write_report", "write_validation_report"]
 
 _WORST_ROWS = 20
 _SIZE_EDGES = (0, 1e-5, 1e-4, 1e-3, 1e-2, np.inf)
+"""Seconds. The table of error by size has a column between each two of them."""
 _LABEL_COLUMNS = ("name", "kernel", "kernel_name", "label", "operator", "kernel_source")
+"""Columns in which a user's table may name its rows."""
 _LONGEST_LABEL = 120
 _FEW_ROWS = 30
+_MOST_UNFOLDED = 20
 _PARAMETERS_IN_ONE_COLUMN = 30
 
 
-def _ratio(value: float | None) -> str:
-    return "-" if value is None else f"{value:.4f}"
-
-
-def _accuracy(page: Page, validation: Validation, rows: str) -> None:
+def _accuracy(page: Page, validation: Validation, kind: str) -> None:
+    """`kind` says which rows these are: "held-out" or "measured"."""
     overall, roofline = validation.overall, validation.to_dict()["roofline"]["overall"]
     page.facts(
         {
-            f"{rows.capitalize()} rows": f"{overall.rows:,}",
+            f"{kind.capitalize()} rows": f"{overall.rows:,}",
             "Mean error": f"{overall.mape:.1%}",
             "Fitted roofline's": f"{roofline['mape']:.1%}",
             "Median error": f"{overall.median_ape:.1%}",
-            "Pearson r": _ratio(overall.pearson_r),
+            "Pearson r": format_correlation(overall.pearson_r),
         }
     )
     if few := [name for name, each in validation.by_family.items() if each.rows < _FEW_ROWS]:
         page.warning(
-            f"Fewer than {_FEW_ROWS} {rows} rows stand behind the figures of {', '.join(few)}."
+            f"Fewer than {_FEW_ROWS} {kind} rows stand behind the figures of {', '.join(few)}."
         )
     page.section("Accuracy by family")
     header = ["family", "rows", "mean error", "roofline's", "median", "95th percentile", "r"]
@@ -70,15 +62,15 @@ def _accuracy(page: Page, validation: Validation, rows: str) -> None:
                         each.p95_ape,
                     )
                 ),
-                _ratio(each.pearson_r),
-                _ratio(each.log_pearson_r),
+                format_correlation(each.pearson_r),
+                format_correlation(each.log_pearson_r),
                 f"{validation.coverage[family]:.0%}",
             ]
             for family, each in validation.by_family.items()
         ],
         "Errors are absolute, as a share of the measured time.",
     )
-    page.figure(correlation_figure(validation), f"Predicted against measured time on {rows} rows.")
+    page.figure(correlation_figure(validation), f"Predicted against measured time on {kind} rows.")
     _by_size(page, validation)
     _worst_rows(page, validation)
 
@@ -118,6 +110,8 @@ def _worst_rows(page: Page, validation: Validation) -> None:
     lines = []
     for index, row in zip(worst, table.arrow.take(worst).to_pylist(), strict=True):
         layout = LAYOUTS[row["op"]]
+        # Optional columns are shown where they differ from their default, which may be the name of
+        # another column.
         shown = [name for name in layout.required if name != "op"] + [
             name
             for name, default in layout.optional.items()
@@ -202,7 +196,7 @@ def _parameters(page: Page, calibration: Calibration) -> None:
         state = "at a bound" if each.at_bound else "rows" if each.identified else "prior"
         lines.append([path, *(format_quantity(x, spec.unit) for x in numbers), state, spec.meaning])
     header = ["parameter", "prior", "fitted", "5%", "95%", "settled by", "meaning"]
-    page.table(header, lines, "Values and meanings", folded=len(lines) > _WORST_ROWS)
+    page.table(header, lines, "Values and meanings", folded=len(lines) > _MOST_UNFOLDED)
 
 
 def _record(page: Page, hardware: Hardware) -> None:

@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -26,6 +26,20 @@ Slice = tuple[str, str, int, int]
 """A track, a name, and a start and an end in nanoseconds."""
 
 
+class _Lane(NamedTuple):
+    """One row of the trace. A stream has as many as its slices need in order to nest."""
+
+    number: int
+    open_ends: list[int]
+    """The ends of the slices that have begun and not ended, the innermost last."""
+
+    def takes(self, start: int, end: int) -> bool:
+        """Close the slices that have ended by `start`, and say if a new one nests in the rest."""
+        while self.open_ends and self.open_ends[-1] <= start:
+            self.open_ends.pop()
+        return not self.open_ends or end <= self.open_ends[-1]
+
+
 def save_trace(
     result: ProgramResult | Kernel, path: PathLike, hardware: Hardware | None = None
 ) -> None:
@@ -45,7 +59,7 @@ def _engine_trace(inside: Inside) -> dict[str, Any]:
 
     def span(lane: int, name: str, start: float, end: float, /, **details: Any) -> dict[str, Any]:
         first, last = (round(x / inside.clock * _NANOSECONDS) for x in (start, end))
-        times = {"ts": first / 1e3, "dur": (last - first) / 1e3}
+        times = _times(first, last)
         return {"ph": "X", "name": name, "pid": 1, "tid": lane, **times, "args": details}
 
     result, lanes = inside.result, {"kernel": 1}
@@ -80,28 +94,25 @@ def chrome_trace(result: ProgramResult | Kernel) -> dict[str, Any]:
     if not np.isfinite(result.time):
         raise InputError("the simulated time is not finite, so there is no timeline to draw")
     schedule = jax.tree.map(lambda x: np.asarray(x, float).tolist(), result.schedule)
-    whole = len(schedule.blocks) - 1
+    outermost = len(schedule.blocks) - 1
     shown = MAX_EVENTS
     while shown > 1 and _count(schedule, shown) > MAX_EVENTS:
         shown //= 2
 
     events: list[dict[str, Any]] = [_metadata("process_name", 0, "GPU")]
-    # Slices of one track must nest. One that would not takes a further lane of its stream.
-    lanes: dict[str, list[tuple[int, list[int]]]] = {}
-    slices = _slices(schedule, whole, 0.0, 1.0, math.inf, shown)
+    lanes: dict[str, list[_Lane]] = {}
+    slices = _slices(schedule, outermost, 0.0, 1.0, math.inf, shown)
+    # Of slices that start together, the longest goes first, since it holds the others.
     for stream, name, start, end in sorted(slices, key=lambda item: (item[2], -item[3])):
-        for lane in lanes.setdefault(stream, []):
-            while lane[1] and lane[1][-1] <= start:
-                lane[1].pop()
-            if not lane[1] or end <= lane[1][-1]:
-                break
-        else:
-            lane = 1 + sum(map(len, lanes.values())), []
-            lanes[stream].append(lane)
-            events.append(_metadata("thread_name", lane[0], stream))
-        lane[1].append(end)
-        times = {"ts": start / 1e3, "dur": (end - start) / 1e3}
-        events.append({"ph": "X", "name": name, "cat": stream, "pid": 1, "tid": lane[0], **times})
+        own = lanes.setdefault(stream, [])
+        lane = next((each for each in own if each.takes(start, end)), None)
+        if lane is None:
+            lane = _Lane(1 + sum(map(len, lanes.values())), [])
+            own.append(lane)
+            events.append(_metadata("thread_name", lane.number, stream))
+        lane.open_ends.append(end)
+        place = {"cat": stream, "pid": 1, "tid": lane.number}
+        events.append({"ph": "X", "name": name, **place, **_times(start, end)})
     return _document(events)
 
 
@@ -109,26 +120,31 @@ def _metadata(kind: str, lane: int, name: str) -> dict[str, Any]:
     return {"ph": "M", "name": kind, "pid": 1, "tid": lane, "args": {"name": name}}
 
 
+def _times(start: int, end: int) -> dict[str, float]:
+    """Nanoseconds as the format's start and duration, which are in microseconds."""
+    return {"ts": start / 1e3, "dur": (end - start) / 1e3}
+
+
 def _count(schedule: Schedule, shown: int) -> int:
     """The events in a trace that draws `shown` repeats of each nested block."""
     counts: list[int] = []
     for block, repeats in zip(schedule.blocks, schedule.repeat, strict=True):
-        ops = zip(block.sources, block.remote, repeats, strict=True)
-        counts.append(
-            sum(
-                1
-                + (table == NESTED and not remote and min(math.ceil(n), shown) * (1 + counts[row]))
-                for (table, row), remote, n in ops
-            )
-        )
+        count = len(block.sources)
+        for (table, row), remote, repeat in zip(block.sources, block.remote, repeats, strict=True):
+            if table == NESTED and not remote:
+                count += min(math.ceil(repeat), shown) * (1 + counts[row])
+        counts.append(count)
     return counts[-1]
 
 
 def _slices(
     schedule: Any, number: int, offset: float, scale: float, limit: float, shown: int
 ) -> Iterator[Slice]:
-    """One run of a block that starts at `offset`, is `scale` times slower than it is alone, and
-    is cut off at `limit`. The schedule holds lists of floats."""
+    """The slices of one run of block `number`, with `shown` repeats of each block nested in it.
+
+    The run starts at `offset`, is `scale` times slower than it would be alone, and is cut off at
+    `limit`. Times are in seconds, and the schedule holds lists of floats.
+    """
     block = schedule.blocks[number]
     for index, (table, row) in enumerate(block.sources):
         name, stream = block.names[index], block.streams[index]

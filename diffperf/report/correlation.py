@@ -13,6 +13,7 @@ from diffperf.report.figures import save_figure
 from diffperf.units import format_quantity
 
 MODEL, ROOFLINE, GUIDE = "#1f5fa8", "#e0a050", "#444444"
+"""The colours of diffperf, of the fitted roofline, and of guide lines."""
 _PANEL_INCHES = 3.5
 _MOST_COLUMNS = 3
 _MOST_POINTS = 4000
@@ -57,7 +58,7 @@ def _legend(figure: Figure, axes: Axes) -> None:
 
 
 def correlation_figure(validation: Validation) -> Figure:
-    """For each family, predicted against measured time, over the fitted roofline's."""
+    """For each family, predicted against measured time, drawn on top of the fitted roofline's."""
     families = validation.table.families()
     figure, panels = _panels(len(families), _PANEL_INCHES)
     for axes, (family, every) in zip(panels, families.items(), strict=True):

@@ -19,22 +19,26 @@ if TYPE_CHECKING:
 Rows = tuple[list[str], list[list[str]]]
 """A header, and rows of text."""
 
-_BINDING = 0.99  # Of a limit.
+_BINDING = 0.99
+"""A metric that comes to this share of its limit has reached it."""
 
 
 def metric_table(best: Optimum) -> Rows:
+    """Each metric of an optimum, beside the baseline's and its limit."""
     rows = []
     for name, value in best.metrics.items():
         before, limit = best.baseline[name], best.limits.get(name)
         if value or before:
             figures = format_metric(name, before), format_metric(name, value)
             bound = "" if limit is None else format_metric(name, limit)
-            binds = limit is not None and value >= _BINDING * limit
-            rows.append([name, *figures, _change(before, value), bound + " (reached)" * binds])
+            if limit is not None and value >= _BINDING * limit:
+                bound += " (reached)"
+            rows.append([name, *figures, _change(before, value), bound])
     return ["metric", "baseline", "design", "change", "limit"], rows
 
 
 def parameter_table(best: Optimum, base: Hardware) -> Rows:
+    """What the optimiser chose, and the parameters that changed as a consequence."""
     rows = []
     for path, value in (best.values | best.derived).items():
         if path not in PARAMETERS:
@@ -49,6 +53,7 @@ def parameter_table(best: Optimum, base: Hardware) -> Rows:
 
 
 def front_table(best: Optimum) -> Rows:
+    """Each point of the Pareto front: its two metrics and its chosen values."""
     names = str(best.pareto), best.objective
     return [*names, *best.values], [
         [
@@ -73,6 +78,7 @@ def row_table(rows: pa.Table, axes: Sequence[str]) -> Rows:
 
 
 def plot_sensitivities(rows: Sequence[dict[str, Any]], title: str = "") -> "Figure":
+    """Rows of `Sensitivities.rows` as bars: the slopes, beside the results of real steps."""
     figure, (slopes, steps) = new_figure(1, 2, (5, 1.4 + 0.42 * len(rows)), sharey=True)
     places = np.arange(len(rows))
     for offset, name in zip((-0.3, -0.1, 0.1, 0.3), FIGURES, strict=True):

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _CLOSE_STEPS = 4
+"""The steps of the loop in the close-up."""
 _SHOWN_WAVES = 3
 
 
@@ -56,5 +57,6 @@ def _draw(panel: Any, events: list[Event], engines: list[str], outlined: bool) -
     for number, (slot, held) in enumerate(spans.items()):
         row = (engines.index(slot.engine) - 0.4, 0.8)
         style = {"edgecolor": "white", "linewidth": 0.8 * outlined}
-        panel.broken_barh(held, row, facecolor=f"C{number}", hatch="//" * (number // 10), **style)
+        hatch = "//" * (number // 10)  # Matplotlib's colours repeat after ten.
+        panel.broken_barh(held, row, facecolor=f"C{number}", hatch=hatch, **style)
     panel.set(yticks=range(len(engines)), yticklabels=engines, ylim=(len(engines) - 0.5, -0.5))

@@ -25,6 +25,7 @@ _PIXELS_PER_INCH = 100
 _SHARPNESS = 1.6
 """Figures carry this many pixels for each one that they take up, for dense screens."""
 _NUMBER = re.compile(r"[-+\u2212<>~]?\s?[\d.][\d.,]*(?:e[-+]?\d+)?\s?[%\w/]{0,10}(?: \([\d,]+\))?")
+"""A cell such as `-1.5e3`, `20 us` or `3.1% (1,200)`. Columns of these are aligned as numbers."""
 
 
 def render(template: str, **values: Any) -> str:

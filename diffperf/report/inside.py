@@ -1,7 +1,10 @@
-"""When each slot of the busiest SM holds its engine: the engine's steps, one by one, to look at.
+"""Every run of every slot on a kernel's busiest SM, for traces and plots.
 
-The times are those of the slots alone. What slots share finely (issue slots, shared memory, L2 and
-DRAM) and the power limit can make the kernel take longer, and `Inside.caption` says by how much.
+`sim/pipeline.py` steps a few iterations and extrapolates. This module steps them all, in plain
+Python, and keeps each as an `Event`.
+
+The times are those of the slots alone. The resources that slots share (issue slots, shared memory,
+L2 and DRAM) and the power limit can make the kernel take longer. `Inside.caption` says by how much.
 """
 
 import dataclasses
@@ -25,7 +28,8 @@ from diffperf.sim.stages import run_stage
 from diffperf.simulation import simulate
 
 MOST_EVENTS = 50_000
-_ALL_OF_IT = 0.95
+_NEARLY_ALL = 0.95
+"""Slots that take this share of a kernel's time are said to account for it."""
 _SHARED = {"issue": "issue slots", "shared": "shared memory", "l2": "L2", "dram": "DRAM"}
 
 
@@ -52,6 +56,7 @@ class Inside:
     title: str
     result: Result
     clock: float
+    """The SMs' clock in Hz, without the power limit."""
     start: float
     """The cycles before the first block is launched."""
     events: list[Event]
@@ -64,7 +69,7 @@ class Inside:
     def caption(self) -> str:
         """How the slots' time compares with the kernel's."""
         share = (self.start + self.stepped) / (float(self.result.time) * self.clock)
-        if share > _ALL_OF_IT:
+        if share > _NEARLY_ALL:
             return "The slots account for the kernel's time."
         used = {name: self.result.counters[f"{key}_utilisation"] for key, name in _SHARED.items()}
         busiest = max(used, key=lambda name: float(used[name]))
@@ -75,6 +80,7 @@ class Inside:
 
 
 def look_inside(hardware: Hardware, kernel: Kernel) -> Inside:
+    """Simulate one kernel, and list what its busiest SM does."""
     if not isinstance(kernel, Kernel):
         raise InputError(f"only a kernel runs on an SM's engines, not a {type(kernel).__name__}")
     result = jax.device_get(simulate(hardware, kernel))
@@ -108,18 +114,25 @@ def _lowered(rows: tuple[Kernel, Hardware], _: tuple[()]) -> tuple[Any, ...]:
 
 
 def _whole(count: float) -> int:
+    """The nearest whole number, and at least 1."""
     return max(math.floor(count + 0.5), 1)
 
 
 def _events(
     topology: Topology, timings: dict[str, Timing], counts: Counts, blocks: float, groups: float
 ) -> Iterator[Event]:
-    """In the order in which slots are issued. Counts that are averages are rounded."""
-    clocks: dict[str, float] = defaultdict(float)
-    ends: dict[tuple[int, str, int | None], float] = {}
-    drained, free = defaultdict(float), defaultdict(float)  # type: ignore[var-annotated]
+    """The events of an SM that runs `blocks` blocks of `groups` warp groups, in order of issue.
 
-    def serve(slot: Wiring, step: int | None, gates: Sequence[float]) -> Iterator[Event]:
+    Counts that are averages are rounded.
+    """
+    clocks: dict[str, float] = defaultdict(float)  # When each engine is next free.
+    ends: dict[tuple[int, str, int | None], float] = {}  # In this wave, by member, slot and step.
+    # By member, from the wave before: when its loop ended, and when its block made room.
+    drained: dict[int, float] = defaultdict(float)
+    free: dict[int, float] = defaultdict(float)
+
+    def serve(slot: Wiring, wave: int, step: int | None, gates: Sequence[float]) -> Iterator[Event]:
+        """Run a slot once for each member, none before its time in `gates`."""
         hold, wait = timings[slot.name]
         needs = [(name, step) for name in slot.after]
         if step is not None:
@@ -132,6 +145,7 @@ def _events(
             yield Event(slot, wave, member, step, start, start + hold, start + hold + wait)
 
     def last_of(slots: Sequence[Wiring], step: int | None, floor: Sequence[float]) -> list[float]:
+        """For each member, when the last of these slots ends, or its `floor` if that is later."""
         return [
             max([least, *(ends[member, slot.name, step] for slot in slots)])
             for member, least in enumerate(floor)
@@ -145,7 +159,7 @@ def _events(
         ends.clear()
         room = [free[member] for member in members]
         for slot in topology.prologue:
-            yield from serve(slot, None, room)
+            yield from serve(slot, wave, None, room)
         begun = last_of(topology.prologue, None, room)
         gates = {slot.name: begun for slot in topology.loop}
         for slot in (each for each in topology.loop if each.refills):
@@ -153,11 +167,11 @@ def _events(
             if counts.persistent:
                 lead = float(pipeline.lead(slot, timings, counts))
                 gates[slot.name] = [drained[member] - lead for member in members]
-        for step, slot in ((i, each) for i in range(steps) for each in topology.loop):
-            yield from serve(slot, step, gates[slot.name])
+        for step, slot in itertools.product(range(steps), topology.loop):
+            yield from serve(slot, wave, step, gates[slot.name])
         looped = last_of(topology.loop, steps - 1, begun)
         for slot in topology.epilogue:
-            yield from serve(slot, None, looped)
+            yield from serve(slot, wave, None, looped)
         blocking = [slot for slot in topology.epilogue if slot.engine != "store"]
         drained.update(enumerate(looped))
         free.update(enumerate(last_of(blocking, None, looped)))

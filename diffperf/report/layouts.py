@@ -28,4 +28,6 @@ def _cell(key: str, value: Any) -> str:
         return format_quantity(value, "s" if key.endswith("_s") else "B")
     if key == "mfu":
         return f"{value:.1%}"
-    return f"{value:,.{0 if value >= 100 else 2}f}" if isinstance(value, float) else str(value)
+    if isinstance(value, float):
+        return f"{value:,.0f}" if value >= 100 else f"{value:,.2f}"
+    return str(value)

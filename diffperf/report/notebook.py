@@ -22,13 +22,13 @@ from diffperf.plans import Plan
 from diffperf.report import design
 from diffperf.report.html import render
 from diffperf.report.layouts import layout_table
+from diffperf.report.wording import LEAST_SHOWN_SHARE
 from diffperf.sim.result import CAUSES, Result
 from diffperf.units import format_quantity
 from diffperf.workload import traced
 
 _MOST_ROWS = 12
 _MOST_COLUMNS = 24
-_LEAST_STALL = 0.005
 _DATASHEET = (
     *("sm.count", "sm.clock", "sm.tensor_rate", "sm.shared_capacity", "l2.capacity"),
     *("dram.capacity", "dram.bandwidth", "link.bandwidth", "link.domain", "power.tdp"),
@@ -51,6 +51,8 @@ _RESULT = {
 
 
 class Block(NamedTuple):
+    """One table."""
+
     caption: str
     header: Sequence[str]
     rows: Sequence[Sequence[Any]]
@@ -71,7 +73,7 @@ def _blocks(result: Any) -> Iterator[Block]:
 
 
 def _numeric(tree: Any) -> bool:
-    """JAX also builds pytrees of shapes, of axes and of None."""
+    """Whether every leaf is a number. JAX also builds pytrees of shapes, of axes and of None."""
     leaves = jax.tree.leaves(tree, is_leaf=lambda leaf: leaf is None)
     return all(isinstance(leaf, jax.Array | np.ndarray | np.generic | float) for leaf in leaves)
 
@@ -91,8 +93,10 @@ def _parameter(path: str, value: float) -> str:
 
 
 def _by_element(caption: str, columns: dict[str, tuple[Any, Callable[[Any], str]]]) -> Block:
-    """Arrays that broadcast, each with its formatter: a row for each element, or for each array if
-    all are scalars."""
+    """A table of arrays that broadcast. `columns` has each array and its formatter by label.
+
+    It has a row for each element, or a row for each label if all the arrays are scalars.
+    """
     arrays = np.broadcast_arrays(*(values for values, _ in columns.values()))
     shape, count = arrays[0].shape, arrays[0].size
     places = [np.unravel_index(index, shape) for index in range(min(count, _MOST_ROWS))]
@@ -117,11 +121,11 @@ def _result(result: Result) -> Iterator[Block]:
     if np.ndim(result.time) or not 0 < (cycles := float(result.cycles)) < math.inf:
         return
     shares = sorted(((float(result.stalls[x]) / cycles, x) for x in CAUSES), reverse=True)
-    rows = [(cause, f"{share:.1%}") for share, cause in shares if share >= _LEAST_STALL]
+    rows = [(cause, f"{share:.1%}") for share, cause in shares if share >= LEAST_SHOWN_SHARE]
     yield Block("Where the time goes", (), rows)
     if result.mapping:
         mapping = [
-            (name, _quantity(float(x), "Hz" * (name == "clock")))
+            (name, _quantity(float(x), "Hz" if name == "clock" else ""))
             for name, x in result.mapping.items()
         ]
         yield Block("Mapping", (), mapping)
@@ -129,11 +133,11 @@ def _result(result: Result) -> Iterator[Block]:
 
 @_blocks.register
 def _hardware(hardware: Hardware) -> Iterator[Block]:
-    # JAX's transformations drop the origin, and what they return may be a gradient, in other units.
     if not _numeric(hardware):
         return
     values = hardware.values()
     paths = dict.fromkeys([*(path for path, x in values.items() if np.ndim(x)), *_DATASHEET])
+    # JAX's transformations drop the origin, and what they return may be a gradient, in other units.
     transformed = "_origin" not in vars(hardware)
     caption = "Hardware from a JAX transformation, without units" if transformed else hardware.name
     columns: dict[str, Any] = {

@@ -8,22 +8,39 @@ import numpy as np
 from diffperf.hardware.model import Hardware
 from diffperf.models.step import Step
 from diffperf.report.figures import new_figure
-from diffperf.serving.server import Server
+from diffperf.serving.server import Server, SteadyState
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _PANELS = {"ttft_s": "Mean time to first token (ms)", "tpot_s": "Mean time per output token (ms)"}
 _MOST_CLIENTS = 2048
+"""On one replica."""
+_LEAST_LOADS = 3
+_LEAST_GAIN = 1.02
+"""The server is saturated when twice the clients raise its throughput by no more than this."""
+
+
+def _rising_loads(hw: Hardware, step: Step) -> dict[int, SteadyState]:
+    """Closed loops by their clients, which double until the server is saturated."""
+    server, replicas = Server(step.replace(trace=None), hw), int(step.dp)
+    states: dict[int, SteadyState] = {}
+    clients, previous = replicas, 0.0
+    while clients <= _MOST_CLIENTS * replicas:
+        states[clients] = server.closed_loop(clients)
+        throughput = states[clients].tokens_per_second
+        if len(states) >= _LEAST_LOADS and not throughput > _LEAST_GAIN * previous:
+            break
+        clients, previous = 2 * clients, throughput
+    return states
 
 
 def plot_latencies(hw: Hardware, step: Step, run: Mapping[str, Any]) -> "Figure":
     """Closed loops with more and more clients, and the `run` that was asked about."""
-    server, each = Server(step.replace(trace=None), hw), 1
-    points: list[tuple[float, ...]] = []
-    while each <= _MOST_CLIENTS and (len(points) < 3 or points[-1][-1] > 1.02 * points[-2][-1]):
-        points.append((each * int(step.dp), *server.closed_loop(each * int(step.dp))[:3]))
-        each *= 2
+    points = [
+        (clients, state.ttft, state.tpot, state.tokens_per_second)
+        for clients, state in _rising_loads(hw, step).items()
+    ]
     clients, *latencies, tokens = np.transpose(points)
     figure, panels = new_figure(1, 2)
     for panel, (name, label), times in zip(panels, _PANELS.items(), latencies, strict=True):

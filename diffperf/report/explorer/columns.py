@@ -10,8 +10,16 @@ from diffperf.hardware.model import PARAMETERS
 from diffperf.units import format_quantity, parse_quantity
 
 Role = Literal["axis", "follows", "metric", "bottleneck", "command", "unfit", "caution", "row"]
-"""An axis was chosen, and a parameter `follows` from the axes. `unfit` says why a row is
-infeasible, and is empty if it is not. A `caution` has a line for each reason to doubt it."""
+"""What a column is to the page:
+
+- `axis`: a value that the sweep, the optimiser or the planner chose.
+- `follows`: a hardware parameter that changed as a consequence of the axes.
+- `metric`, `bottleneck`: what the simulator found.
+- `command`: a command line that reproduces the row.
+- `unfit`: why the row is infeasible, or empty if it is feasible.
+- `caution`: a line for each reason to doubt the row.
+- `row`: the row's number in the sweep's file.
+"""
 
 
 class Figure(NamedTuple):
@@ -41,6 +49,7 @@ FIGURES = {
     "mfu": Figure("MFU", "%", True),
 }
 _PREFIXED = ("s", "J", "Hz", "B", "B/s", "J/B", "J/FLOP", "J/cycle", "FLOP", "m")
+"""The units that take a prefix, as in ms or GiB."""
 
 
 def figure_of(name: str) -> Figure:
@@ -79,7 +88,7 @@ def plain(values: pa.ChunkedArray) -> list[Any]:
 
 
 def _shown_unit(unit: str, values: np.ndarray) -> tuple[str, float]:
-    """The unit that suits a column's middle value, and its size."""
+    """The prefixed unit that suits a column's median, and its size in the column's own unit."""
     sizes = np.abs(values[np.isfinite(values) & (values != 0)])
     if unit not in _PREFIXED or not sizes.size:
         return unit, 0.01 if unit == "%" else 1.0

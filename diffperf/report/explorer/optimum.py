@@ -26,9 +26,12 @@ def optimum_page(
     workload: MixLike | Callable[..., MixLike] | None = None,
     study: Study | None = None,
 ) -> ExplorerPage:
-    """A `workload` that is a function gets the optimum's values that are not the hardware's."""
-    title = f"The least {best.objective}"
-    page = ExplorerPage(*((study.name, study.description) if study else (title,)))
+    """With a `workload`, the page shows each design's bottleneck.
+
+    If that is a function, it is called with the chosen values that are not hardware parameters.
+    """
+    title = study.name if study else f"The least {best.objective}"
+    page = ExplorerPage(title, study.description if study else "")
     value, before = best.metrics[best.objective], best.baseline[best.objective]
     facts = {f"Least {best.objective}": format_metric(best.objective, value)}
     if value > 0 and before > 0:
@@ -97,6 +100,7 @@ def _designs(best: Optimum, workload: Any, study: Study | None) -> Designs:
 
 
 def _in_columns(metrics: dict[str, float]) -> dict[str, float]:
+    """Metrics under the names, and in the units, of a sweep's columns."""
     units = (COLUMNS.get(name, (name, 1.0)) for name in metrics)
     return {column: x / unit for (column, unit), x in zip(units, metrics.values(), strict=True)}
 
@@ -111,7 +115,7 @@ def _over_limit(point: Optimum, best: Optimum) -> str:
 
 
 def _bottlenecks(point: Optimum, workload: Any) -> dict[str, str]:
-    """That of the mix, and of each workload if there are several."""
+    """The bottleneck of the whole mix, and of each workload if there are several."""
     if callable(workload):
         workload = workload(**{k: x for k, x in point.values.items() if k not in PARAMETERS})
     mix = Mix.of(workload).anchored(point.hardware)

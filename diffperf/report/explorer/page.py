@@ -18,10 +18,14 @@ from diffperf.report.explorer.columns import Role, describe, plain
 from diffperf.report.html import Page
 
 MOST_BYTES = 9_500_000
+"""The size of the largest page. Rows are dropped until it fits."""
 
 _FRAME_BYTES = 100_000
 """Room for the markup, the styles and the page's own script."""
 _SCRIPTS = ("designs", "filters", "chart", "listing", "takeaway", "details", "main")
+"""Files in `templates`, joined in this order into one script."""
+_UNDERSHOOT = 0.97
+"""Packed size is only roughly proportional to the rows, so each cut aims a little low."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -43,13 +47,13 @@ class Designs:
     roles: Mapping[str, Role]
     """The columns to show, in order."""
     plotted: tuple[str, str]
-    """The columns that are first drawn across and up."""
+    """The columns on the chart's x and y axes when the page opens."""
     hardware: Hardware
     """A row's parameters are changes to this GPU."""
     total: int
-    """The rows that there are, of which `table` may be a part."""
+    """The number of rows in all. `table` may hold only some of them."""
     best: str
-    """The metric whose best row is first selected."""
+    """The metric whose best row is selected when the page opens."""
     noun: str = "design"
     fronts: Sequence[ExactFront] = ()
     baseline: Mapping[str, float] = dataclasses.field(default_factory=dict)
@@ -64,11 +68,12 @@ class ExplorerPage(Page):
     template = "explorer.html"
 
     def explore(self, designs: Designs) -> None:
+        """Add the chart, the filters and the table of these designs."""
         library = _packed((resources.files("plotly") / "package_data/plotly.min.js").read_bytes())
         room = MOST_BYTES - _FRAME_BYTES - len(library)
         count = len(designs.table)
         while len(data := _packed(_document(designs, count))) > room and count > 1:
-            count = max(int(0.97 * count * room / len(data)), 1)
+            count = max(int(_UNDERSHOOT * count * room / len(data)), 1)
         folder = resources.files("diffperf.report") / "templates"
         script = "\n".join((folder / f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
         self._add(

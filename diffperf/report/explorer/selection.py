@@ -19,13 +19,16 @@ from diffperf.hardware.model import PARAMETERS
 from diffperf.report.explorer.page import ExactFront
 
 MAIN = ("area_mm2", "time_s")
+"""The metrics of the main front, which the page opens with."""
 
 _TRADED = ("time_s", "area_mm2", "energy_j", "power_w", "cost_usd", "ttft_s", "gpu_time_s")
+"""A front is found for each pair of these."""
 _SAMPLE = 50_000
 _MOST_ON_MAIN = 200_000
 _MOST_ON_OTHERS = 20_000
-"""Over all other fronts together, so that they leave room for the sample."""
+"""The rows on all other fronts together, few enough to leave room for the sample."""
 _MOST_GROUPS = 256
+"""The most combinations of the workload's sizes that each get a main front of their own."""
 
 
 class Selection(NamedTuple):
@@ -33,7 +36,7 @@ class Selection(NamedTuple):
     """The main front, then the other fronts, then the sample."""
     fronts: list[ExactFront]
     feasible: int
-    """Of all the sweep's rows."""
+    """The number of feasible rows in the whole sweep."""
 
 
 def select(sweep: Sweep) -> Selection:
@@ -60,7 +63,7 @@ def select(sweep: Sweep) -> Selection:
 def _groups(
     file: pq.ParquetFile, names: Sequence[str] | None = None
 ) -> Iterator[tuple[int, pa.Table]]:
-    """Each row group, after the number of its first row."""
+    """Pairs of the number of a row group's first row, and that group."""
     first = 0
     for index in range(file.num_row_groups):
         yield first, (group := file.read_row_group(index, names))
@@ -102,6 +105,6 @@ def _fronts(file: pq.ParquetFile, sizes: tuple[str, ...]) -> tuple[int, dict[Any
 
 
 def _joined(*parts: np.ndarray) -> np.ndarray:
-    """The numbers in order, each at its first appearance."""
+    """The row numbers of all parts in order, without repeats."""
     rows = np.concatenate(parts)
     return rows[np.sort(np.unique(rows, return_index=True)[1])]

@@ -15,6 +15,7 @@ from diffperf.measurements.table import OPS
 from diffperf.report.html import Page
 
 _PATHS = ("model", "requests")
+"""Arguments that may name a file, relative to the study."""
 
 
 def describe_study(page: Page, study: Study) -> None:
@@ -29,7 +30,10 @@ def describe_study(page: Page, study: Study) -> None:
 
 
 def study_commands(study: Study, rows: pa.Table, axes: Sequence[str]) -> dict[str, list[str]]:
-    """For each workload that a command can state, that command in each row, without hardware."""
+    """A column for each workload: the command that simulates it in each row, less hardware flags.
+
+    Workloads that no command line can state are left out.
+    """
     sizes = [axis for axis in axes if axis not in PARAMETERS]
     tables = study.workloads.items()
     if not all(any(argument_set_by(axis, *item) for item in tables) for axis in sizes):
@@ -39,7 +43,7 @@ def study_commands(study: Study, rows: pa.Table, axes: Sequence[str]) -> dict[st
         op = canonical_key(table.get("op", "kernel" if "profile" in table else "llm"))
         if (arguments := _arguments(study, op, table)) is None:
             continue
-        # As in `Study.mix`, `decode.batch` wins over `batch`.
+        # Longer names come later and so win, as `decode.batch` does over `batch` in `Study.mix`.
         own = {key: x for x in sorted(sizes, key=len) if (key := argument_set_by(x, name, table))}
         keys = zip(*(rows[axis].to_pylist() for axis in own.values()), strict=True)
         command = functools.cache(functools.partial(_command, op, arguments, tuple(own)))
@@ -54,7 +58,10 @@ def _command(
 
 
 def _arguments(study: Study, op: str, table: Mapping[str, Any]) -> dict[str, Any] | None:
-    """None for a profile, a kernel of slots, a list of sizes or a config that is written out."""
+    """A workload's arguments, or None if a command line cannot state them.
+
+    That is so for a profile, a kernel of slots, a list of sizes and an inline model config.
+    """
     listed = any(isinstance(x, list | dict) and key != "tile" for key, x in table.items())
     if listed or op == "kernel" or op not in (*OPS, "llm"):
         return None

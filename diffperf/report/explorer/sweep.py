@@ -15,7 +15,7 @@ from diffperf.report.explorer.study import describe_study, study_commands
 
 
 def sweep_page(sweep: Sweep, study: Study | None = None) -> ExplorerPage:
-    page = ExplorerPage(*((study.name, study.description) if study else (sweep.path.stem,)))
+    page = ExplorerPage(study.name, study.description) if study else ExplorerPage(sweep.path.stem)
     table, fronts, feasible = select(sweep)
     facts = {"Designs": f"{sweep.rows:,}", "Fit reticle, edge and memory": f"{feasible:,}"}
     if feasible:

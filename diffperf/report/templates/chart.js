@@ -4,6 +4,8 @@
 document.head.append(make("script", { textContent: await unpack("library") }));
 
 const CELL_PIXELS = 7;
+const MOST_CELLS_UP = 1e4;
+/** Up to this many marks, none is left out. */
 const ALL_DRAWN = 1500;
 const chart = byId("chart");
 const themed = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`).trim();
@@ -49,7 +51,12 @@ function thinner(rows, sides) {
     const inView = some.filter((row) => !Number.isNaN(across(row) + up(row)));
     if (inView.length <= ALL_DRAWN) return inView;
     const taken = new Set();
-    return inView.filter((row) => taken.size < taken.add(across(row) * 1e4 + up(row)).size);
+    return inView.filter((row) => {
+      const cell = across(row) * MOST_CELLS_UP + up(row);
+      const isFirst = !taken.has(cell);
+      taken.add(cell);
+      return isFirst;
+    });
   };
 }
 

@@ -2,6 +2,7 @@
 // A filter has a `column`, `active()`, `passes(row)` and `clear()`.
 
 const MOST_BOXES = 8;
+/** A typed bound is widened by this share, so that a value equal to it passes despite rounding. */
 const TYPED_TOLERANCE = 1e-7;
 
 /** With no box ticked, every value passes. */

@@ -1,6 +1,7 @@
 // What the user has chosen, and drawing the page again when that changes.
 
 const SIDES = ["x", "y"];
+/** An axis starts out logarithmic if its greatest value is over this many times its least. */
 const LOG_SPAN = 20;
 const plottable = withRole("metric", "axis", "follows").filter(
   (column) => varies(column) || data.plotted.includes(column.name),
