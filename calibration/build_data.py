@@ -28,14 +28,18 @@ from diffperf.measurements.table import Table
 
 MAX_HEAD_DIM = 256
 _KEPT_BITS = 12
-"""Of a time's mantissa. Rounding there moves it by 0.012% at most, and halves the files."""
+"""The bits kept of a reading's mantissa. That moves it by 0.012% at most, and halves the files."""
+_READINGS = ("time_us", "power_w")
 
 
 class Source(NamedTuple):
+    """One table in the wheel."""
+
     file: str
     dtypes: tuple[str, ...] = ()
     """The formats of the weights that are taken from it; all, if empty."""
     part: str = "default"
+    """The part of the bundled rows that it goes to, as `bundled.load` names it."""
 
 
 def _attention(stack: str, part: str = "default") -> list[Source]:
@@ -45,9 +49,10 @@ def _attention(stack: str, part: str = "default") -> list[Source]:
     ]
 
 
-_BORROWED = [Source("gemm/trtllm/1.3.0rc20/gemm", ("bf16",)), *_attention("vllm/0.24.0")]
+# GPUs that borrow a fit get the basic tables. H100, H200 and B200 get the next two lists.
+_BASIC = [Source("gemm/trtllm/1.3.0rc20/gemm", ("bf16",)), *_attention("vllm/0.24.0")]
 _FITTED = [
-    *_BORROWED,
+    *_BASIC,
     Source("gemm/vllm/0.24.0/gemm", ("fp8", "fp4")),
     Source("quantize/vllm/0.24.0/scale_matrix"),
     Source("moe/trtllm/1.3.0rc20/moe", ("bf16", "fp8")),
@@ -86,11 +91,12 @@ SOURCES = {
     "b200": ("b200_sxm", [
         *_FITTED, *_attention("vllm/0.22.0", "power"), *_LAYERS, *_deepep("0.5.12"),
     ]),
-    "gb200": ("gb200", _BORROWED),
-    "gb300": ("gb300", _BORROWED),
-    "l40s": ("l40s", _BORROWED),
-    "rtx-pro-6000": ("rtx_pro_6000_server", _BORROWED),
+    "gb200": ("gb200", _BASIC),
+    "gb300": ("gb300", _BASIC),
+    "l40s": ("l40s", _BASIC),
+    "rtx-pro-6000": ("rtx_pro_6000_server", _BASIC),
 }  # fmt: skip
+"""Each GPU's folder in the wheel, and the tables that are taken from it."""
 
 
 def read(wheel: zipfile.ZipFile, folder: str, file: str) -> Table:
@@ -99,6 +105,7 @@ def read(wheel: zipfile.ZipFile, folder: str, file: str) -> Table:
 
 
 def _in_formats(arrow: pa.Table, source: Source) -> pa.Table:
+    """The rows whose weights are stored in one of the source's `dtypes`."""
     if not source.dtypes:
         return arrow
     stored = arrow["dtype"]
@@ -109,7 +116,7 @@ def _in_formats(arrow: pa.Table, source: Source) -> pa.Table:
 
 def _medians(arrow: pa.Table) -> pa.Table:
     """One row for each distinct shape, in sorted order, with the median of its readings."""
-    readings = [name for name in ("time_us", "power_w") if name in arrow.column_names]
+    readings = [name for name in _READINGS if name in arrow.column_names]
     keys = [name for name in arrow.column_names if name not in readings]
     groups = arrow.group_by(keys, use_threads=False).aggregate(
         [(name, "list") for name in readings]
@@ -160,7 +167,7 @@ def build(wheel: zipfile.ZipFile, gpu: str) -> tuple[pa.Table, list[list[Any]], 
 
 
 def _write(arrow: pa.Table, path: Path) -> None:
-    readings = [name for name in ("time_us", "power_w") if name in arrow.column_names]
+    readings = [name for name in _READINGS if name in arrow.column_names]
     credit = f"Measured by NVIDIA; from {REQUIREMENT}, Apache-2.0. See NOTICE."
     with atomic_path(path) as scratch:
         pq.write_table(

@@ -33,37 +33,45 @@ _MODELS = {
     "MiniMax": "MiniMaxAI/MiniMax-M2.5",
     r"Qwen3\.5": "Qwen/Qwen3.5-397B-A17B",
 }
-"""The last three are hub names."""
+"""A pattern of the run's model path, and the built-in model or hub name that it stands for."""
 _BLOCK_FP8 = ("qwen3-235b-a22b", "zai-org/GLM-5", "Qwen/Qwen3.5-397B-A17B")
+"""The models whose fp8 checkpoints have block scales."""
 _SHORTEST = 0.8
 """The nightly benchmarks draw each length between this share of the stated one and all of it."""
 
 _WAVES = 10
-"""And they send so many requests for each client."""
+"""The requests that each client of a nightly benchmark sends."""
 
 _SPARE_TOKENS = 1500
-"""The other runs are taken to follow aiconfigurator's rules for benchmarks of vLLM and
-TensorRT-LLM (generator/rule_plugin/benchmark): a step has the batch, one prompt and this many."""
+"""The token budget of a run that is not nightly is taken to be the batch, plus one prompt,
+plus this many, as in aiconfigurator's rules for benchmarks of vLLM and TensorRT-LLM
+(generator/rule_plugin/benchmark)."""
 
 Run = dict[str, str]
 
 
 def _layout(run: Run, nightly: bool) -> dict[str, int]:
-    """The nightly rows with expert parallelism state the square of their GPUs."""
-    tp, dp, divided, ep = (
+    """A run's `tp`, `dp` and `ep`.
+
+    In nightly rows with expert parallelism, the stated sizes multiply to the square of the GPUs.
+    """
+    tp, dp, moe_tp, ep = (
         max(int(run[name] or 1), 1)
         for name in ("tp_size", "attention_dp_size", "moe_tp_size", "moe_ep_size")
     )
-    if nightly and ep > 1 and (divided == ep or tp == dp):
+    if nightly and ep > 1 and (moe_tp == ep or tp == dp):
         ep = math.isqrt(tp * dp)
         return {"tp": 1, "dp": ep, "ep": ep} if dp > 1 else {"tp": ep, "dp": 1, "ep": ep}
-    dp = max(dp, divided * ep // tp)
+    dp = max(dp, moe_tp * ep // tp)
     return {"tp": tp, "dp": dp, "ep": tp * dp if dp > 1 else ep}
 
 
 def _precisions(run: Run, model: str, nightly: bool) -> dict[str, str | None]:
-    """No run states its cache's. The nightly recipes use fp8 for quantised models. Elsewhere only
-    TensorRT-LLM does, as it takes it from NVIDIA's checkpoints."""
+    """A run's precisions, with a guess at its KV cache's, which no run states.
+
+    The nightly recipes use an fp8 cache for quantised models. In other runs only TensorRT-LLM
+    does, as it takes that setting from NVIDIA's checkpoints.
+    """
     stated = run["precision"] or "bf16"
     if model == "gpt-oss-120b":  # It has one checkpoint, whatever the row calls it.
         return {"kv_dtype": "bf16"}
@@ -77,7 +85,8 @@ def _precisions(run: Run, model: str, nightly: bool) -> dict[str, str | None]:
 def _row(run: Run) -> dict[str, Any]:
     model = next(name for pattern, name in _MODELS.items() if re.search(pattern, run["model_path"]))
     nightly = "measured=" in run["silicon_data_source"]
-    mean, layout = (1 + _SHORTEST) / 2 if nightly else 1, _layout(run, nightly)
+    layout = _layout(run, nightly)
+    mean_share = (1 + _SHORTEST) / 2 if nightly else 1  # Of the stated lengths.
     stated = re.search(r"silicon_concurrency=(\d+)", run["silicon_data_source"])
     clients = int(stated[1]) if nightly and stated else int(run["batch_size"]) * layout["dp"]
     budget = int(run["batch_size"]) + int(run["isl"]) + _SPARE_TOKENS
@@ -88,9 +97,9 @@ def _row(run: Run) -> dict[str, Any]:
         "model": model,
         **dict.fromkeys(("dtype", "weights_dtype")) | _precisions(run, model, nightly),
         **layout,
-        "input_tokens": round(int(run["isl"]) * mean),
-        "output_tokens": round(int(run["osl"]) * mean),
-        "length_spread": round(1 / mean - 1, 3),
+        "input_tokens": round(int(run["isl"]) * mean_share),
+        "output_tokens": round(int(run["osl"]) * mean_share),
+        "length_spread": round(1 / mean_share - 1, 3),
         "concurrency": clients,
         "requests": _WAVES * clients if nightly else None,
         "token_budget": None if nightly or run["backend"] == "sglang" else budget,

@@ -45,8 +45,9 @@ _CURVE = {
     "power.vector_energy": (1e-12, 1e-10),
     "power.dram_energy": (2e-11, 1e-9),
 }
+"""The parameters that are fitted, with their bounds."""
 _ABSOLUTE = 0.3
-"""What an error in watts counts for in the fit, beside one in the ratio of two clocks' watts."""
+"""The weight of a row's error in watts. Its error relative to the top clocks has weight 1."""
 
 
 class Runs(NamedTuple):
@@ -63,6 +64,7 @@ class Runs(NamedTuple):
         return cls(table, np.array([last[kernel] for kernel in kernels]))
 
     def relative(self, values: Any) -> Any:
+        """Each row's value over that of the same kernel at the top clocks."""
         return values / values[self.top]
 
     def simulated(self, hardware: Hardware) -> tuple[Array, Array]:
@@ -76,6 +78,7 @@ class Runs(NamedTuple):
 
 
 def fit_power(hardware: Hardware, runs: Runs, rows: np.ndarray) -> dict[str, float]:
+    """The values of `_CURVE` that best give the power of these rows."""
     watts = runs.table.numbers("power_w")
 
     def values(logs: Any) -> dict[str, Array]:
@@ -118,9 +121,9 @@ def main() -> None:
         help="the runs of github.com/HKBU-HPML/NV-DVFS-Benchmark (commit bc70c55), as a diffperf "
         "table whose `group` names the kernel",
     )
-    lines, curves = [], []
+    path, lines, curves = parser.parse_args().table, [], []
     for card, changes in CARDS.items():
-        runs = Runs.of(read_table(parser.parse_args().table, gpu=card))
+        runs = Runs.of(read_table(path, gpu=card))
         hardware = load_hardware("v100").replace(changes)
         curve = fit_power(hardware, runs, np.flatnonzero(~held_out(runs.table)))
         lines += _lines(card, runs, hardware.replace(curve))

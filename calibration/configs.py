@@ -34,7 +34,8 @@ def count_on_meta_device(config: Any) -> int:
     return sum(x.numel() for x in own) + head
 
 
-def _theirs(document: dict[str, Any]) -> int | None:
+def _count_in_transformers(document: dict[str, Any]) -> int | None:
+    """The parameters of a config.json's model, or None if `transformers` lacks its family."""
     outer = {key: document[key] for key in document.keys() & {"tie_word_embeddings"}}
     stated = outer | document.get("text_config", document)
     family = str(stated.pop("model_type", None)).replace("kimi_k2", "deepseek_v3")
@@ -60,7 +61,7 @@ def main() -> None:
         except dp.InputError as error:
             refused.append([name, error])
             continue
-        if (theirs := _theirs(document)) == ours:
+        if (theirs := _count_in_transformers(document)) == ours:
             equal += 1
         else:
             others.append([name, f"{ours:,}", f"{theirs:,}" if theirs else "has no such family"])

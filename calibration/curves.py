@@ -26,16 +26,24 @@ _CARDS: dict[str, tuple[str, dict[str, Any]]] = {
 _CONSTANT_DATA = {"power.tdp": "10 kW", "launch.replay": "20 ns"}
 """These kernels move constant data and never throttle, and a graph holds thousands of them."""
 
-_KIB, _WORD, _LINE = 1024, 8, 64
+_KIB = 1024
+_WORD, _LINE = 8, 64
+"""The bytes of an array's element, and of one hop of the pointer chase."""
 _LAPS = 200
+"""Passes over a buffer: enough that the launch and the first, cold pass do not count."""
 _STREAMED = 2**28
+"""The elements that a streaming kernel goes through."""
 _ARRAYS = {"read": (1, 0), "init": (0, 1), "write": (0, 1), "triad": (3, 1)}
-"""The arrays that a streaming kernel reads and writes, where that is not one of each."""
+"""How many arrays a streaming kernel reads and writes, where that is not one of each."""
 
 Rows = dict[str, np.ndarray]
+Described = tuple[dp.TileKernel, np.ndarray, np.ndarray]
+"""The `kernel`, `seconds` and `naive` of a `Curve`."""
 
 
 class Curve(NamedTuple):
+    """One benchmark on one card. The kernel's sizes and the times have an entry for each point."""
+
     card: str
     table: str
     kernel: dp.TileKernel
@@ -50,6 +58,7 @@ def hardware_of(card: str) -> dp.Hardware:
 
 
 def _kernel(loaded: Any, stored: Any, steps: Any, blocks: Any, **launch: Any) -> dp.TileKernel:
+    """A kernel whose every step loads and stores these bytes, and computes nothing."""
     if not np.any(loaded):
         loop = [dp.Slot("store", "store", stored)]
     else:
@@ -62,16 +71,18 @@ def _kernel(loaded: Any, stored: Any, steps: Any, blocks: Any, **launch: Any) ->
 
 
 def _level(hw: dp.Hardware, size: Any, through_l1: bool, values: list[Any]) -> np.ndarray:
+    """Of the `values` for L1, L2 and DRAM, that of the first level that holds `size` bytes."""
     fits = [through_l1 & (size <= hw.sm.shared_capacity + hw.sm.l1_reserve), size <= hw.l2.capacity]
     return np.select(np.broadcast_arrays(*fits), np.array(values[:2]), float(values[2]))
 
 
 def _peak(hw: dp.Hardware, size: Any, through_l1: bool = False) -> np.ndarray:
+    """The bytes a second of the first level that holds `size` bytes."""
     l1, l2 = hw.sm.shared_bandwidth * hw.sm.l1_ratio * hw.sm.count, hw.l2.bandwidth
     return _level(hw, size, through_l1, [l1 * hw.sm.clock, l2 * hw.sm.clock, hw.dram.bandwidth])
 
 
-def _latency(hw: dp.Hardware, rows: Rows) -> Iterator[tuple[Any, ...]]:
+def _latency(hw: dp.Hardware, rows: Rows) -> Iterator[Described]:
     """One thread chases pointers through a buffer."""
     size = rows["footprint_kib"] * _KIB
     hops = _LAPS * np.maximum(size / _LINE, 1000)
@@ -81,7 +92,7 @@ def _latency(hw: dp.Hardware, rows: Rows) -> Iterator[tuple[Any, ...]]:
     yield kernel, hops * rows["cycles"] / float(hw.sm.clock), hops * plain / float(hw.sm.clock)
 
 
-def _cache_bandwidth(hw: dp.Hardware, rows: Rows) -> Iterator[tuple[Any, ...]]:
+def _cache_bandwidth(hw: dp.Hardware, rows: Rows) -> Iterator[Described]:
     step = 32 * _KIB
     for test in np.unique(rows["test"]):
         size, rate = (rows[name][rows["test"] == test] for name in ("footprint_kib", "gb_s"))
@@ -98,17 +109,17 @@ def _cache_bandwidth(hw: dp.Hardware, rows: Rows) -> Iterator[tuple[Any, ...]]:
 
 def _stream(
     hw: dp.Hardware, name: str, rows: Rows, rate: np.ndarray, array: Any, elements: Any = _STREAMED
-) -> tuple[Any, ...]:
+) -> Described:
     """Each thread takes one element of each array. Shared memory limits the resident blocks."""
     (read, written), threads = _ARRAYS.get(name, (1, 1)), rows["block_threads"]
-    spoiler = float(hw.sm.shared_capacity) / rows.get("blocks_per_sm", np.inf) - 2 * _KIB
+    reserved = float(hw.sm.shared_capacity) / rows.get("blocks_per_sm", np.inf) - 2 * _KIB
     kernel = _kernel(
         read * _WORD * threads,
         written * _WORD * threads,
         1,
         elements / threads,
         threads=threads,
-        shared_bytes=np.maximum(spoiler, 0),
+        shared_bytes=np.maximum(reserved, 0),
         footprint=read * array,
         written_footprint=written * array,
     )
@@ -120,23 +131,23 @@ def _only(rows: Rows, name: str, value: str) -> Rows:
     return {key: column[rows[name] == value] for key, column in rows.items()}
 
 
-def _stream_occupancy(hw: dp.Hardware, rows: Rows) -> Iterator[tuple[Any, ...]]:
+def _stream_occupancy(hw: dp.Hardware, rows: Rows) -> Iterator[Described]:
     for name in np.unique(rows["kernel"]):
         own = _only(rows, "kernel", name)
         yield _stream(hw, name, own, own["gb_s"], _WORD * _STREAMED)
 
 
-def _l2_stream_occupancy(hw: dp.Hardware, rows: Rows) -> Iterator[tuple[Any, ...]]:
+def _l2_stream_occupancy(hw: dp.Hardware, rows: Rows) -> Iterator[Described]:
     for name in ("read", "scale", "triad", "write"):
         yield _stream(hw, name, rows, rows[f"{name}_gb_s"], rows["two_arrays_kib"] * _KIB / 2)
 
 
-def _small_kernels(hw: dp.Hardware, rows: Rows) -> Iterator[tuple[Any, ...]]:
+def _small_kernels(hw: dp.Hardware, rows: Rows) -> Iterator[Described]:
     own = _only(rows, "launch", "graph")
     yield _stream(hw, "scale", own, own["gb_s"], _WORD * own["elements"], own["elements"])
 
 
-TABLES: dict[str, Callable[[dp.Hardware, Rows], Iterator[tuple[Any, ...]]]] = {
+TABLES: dict[str, Callable[[dp.Hardware, Rows], Iterator[Described]]] = {
     "latency": _latency,
     "cache_bandwidth": _cache_bandwidth,
     "stream_occupancy": _stream_occupancy,

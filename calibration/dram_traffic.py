@@ -25,9 +25,11 @@ _TILINGS = {
     "gemm_bf16_pc_pipeline": ("bf16", (128, 128, 64)),
     "M4::matmulKernel4": ("bf16", (128, 128, 64)),
 }
+"""Each kernel's precision and tile, by its name in the profile."""
 _RINGS = ("gemm_bf16_pc_pipeline", "M4::matmulKernel4")
-"""Their last template argument is the number of stages. The other kernels have one."""
+"""Kernels whose last template argument is their number of stages. The others have one stage."""
 _DRIFTS = np.linspace(0.1, 0.9, 17)
+"""The values of `template.drift` that are tried."""
 
 
 def _gemm(row: dict[str, str]) -> dp.Gemm:
@@ -65,6 +67,7 @@ def main() -> None:
     predicted = _dram_bytes(h100, gemms)
     swept = np.array([_dram_bytes(h100.replace({"template.drift": x}), gemms) for x in _DRIFTS])
     errors = np.abs(swept / measured - 1)
+    # Each kernel's bytes at the drift that suits the other kernels best.
     left_out = [
         swept[np.median(np.delete(errors, i, axis=1), axis=1).argmin(), i] for i in range(len(rows))
     ]

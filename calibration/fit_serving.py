@@ -9,7 +9,7 @@ import argparse
 import itertools
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,10 +25,18 @@ from diffperf.measurements.table import Table
 
 _STEPS = 24
 _FITTED_ROWS = {"serve": 110, "serve_experts": 50}
-"""Of one GPU, drawn at random from its training groups. More do not change the values."""
+"""The rows of each family that one GPU gives to the fit, drawn at random from its training groups.
+More do not change the values."""
 _NEW_STACK, _NEW_STACK_ROWS = "trtllm", 20
-_TOLERANCE = 1.2
+"""The stack that stands in for one that diffperf has never seen, and the runs to fit it to."""
 _LIMITS = np.array([5, 10, 15, 20, 30, 50, 75, 100]) * 1e-3
+"""Limits on the time per token to plan for, in seconds."""
+_LEAST_RUNS = 10
+"""A case with fewer runs than this is not planned."""
+_TOLERANCE, _LEAST_THROUGHPUT = 1.2, 0.9
+"""A good pick takes at most this times the limit, and has this share of the best throughput."""
+_TIE_BREAK = 1e-9
+"""Where no run is predicted to meet the limit, this weight makes the fastest one the pick."""
 
 
 class Runs(NamedTuple):
@@ -51,11 +59,12 @@ class Runs(NamedTuple):
         return [target, *first_token_target(self.table.take(rows), target)]
 
     def errors(self, values: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        """[figure, row]: log(predicted / measured) of the time per token and to the first."""
+        """log(predicted / measured) of these rows: the time per token, then to the first token."""
         return np.array([x.linearised(values, np.arange(len(rows)))[0] for x in self.targets(rows)])
 
 
 def _read(path: Path) -> tuple[list[Runs], int]:
+    """The runs of every GPU and family, and how many were dropped as impossible."""
     every, dropped = [], 0
     for gpu, table in serving_runs.tables(path).items():
         hardware = dp.load_hardware(gpu)
@@ -75,12 +84,13 @@ def _solve(every: list[Runs]) -> np.ndarray:
 
 
 def _cells(errors: np.ndarray) -> list[object]:
+    """The runs, the mean and median errors per token, and the median error of the first token."""
     per_token, first = np.abs(np.expm1(errors))
     return [len(first), *map(percent, (per_token.mean(), np.median(per_token), np.median(first)))]
 
 
 def _new_stack(every: list[Runs]) -> list[object]:
-    """From the priors, on some dense runs of one GPU. Its other groups there are scored."""
+    """Fit one stack from its priors to a few dense runs on H200, and score its others there."""
     runs = next(x for x in every if (x.gpu, x.family) == ("h200", "serve"))
     own = runs.column("stack") == _NEW_STACK
     known = np.random.default_rng(0).permutation(np.flatnonzero(own))[:_NEW_STACK_ROWS]
@@ -103,32 +113,35 @@ def _picks(runs: Runs, errors: np.ndarray, limits: Callable[..., np.ndarray]) ->
     gpus = runs.table.numbers("tp") * np.nan_to_num(runs.table.numbers("dp"), nan=1)
     measured = np.array([runs.table.time, runs.table.numbers("ttft_ms") * 1e-3])
     clients, outputs = (runs.table.numbers(x) for x in ("concurrency", "output_tokens"))
-    real, planned = (
-        (times[0], clients * outputs / (times[1] + outputs * times[0]) / gpus)
-        for times in (measured, measured * np.exp(errors))
-    )
+
+    def figures(tpot: np.ndarray, ttft: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The time per token, and the output tokens a second of one GPU."""
+        return tpot, clients * outputs / (ttft + outputs * tpot) / gpus
+
+    real_tpot, real_rate = figures(*measured)
+    planned_tpot, planned_rate = figures(*(measured * np.exp(errors)))
     cases = defaultdict(list)
     names = ("name", "stack", "dtype", "input_tokens", "output_tokens")
     for row, key in enumerate(zip(*map(runs.column, names), strict=True)):
         cases[key].append(row)
-    for rows in (np.array(x) for x in cases.values() if len(x) >= 10):
-        for limit in limits(real[0][rows]):
-            pick = rows[
-                np.argmax(planned[1][rows] * (planned[0][rows] <= limit) - 1e-9 * planned[0][rows])
-            ]
-            best = real[1][rows][real[0][rows] <= limit].max()
-            yield real[0][pick] <= _TOLERANCE * limit and real[1][pick] >= 0.9 * best
+    for rows in (np.array(x) for x in cases.values() if len(x) >= _LEAST_RUNS):
+        for limit in limits(real_tpot[rows]):
+            merit = planned_rate * (planned_tpot <= limit) - _TIE_BREAK * planned_tpot
+            pick = rows[np.argmax(merit[rows])]
+            best = real_rate[rows][real_tpot[rows] <= limit].max()
+            in_time = real_tpot[pick] <= _TOLERANCE * limit
+            yield in_time and real_rate[pick] >= _LEAST_THROUGHPUT * best
 
 
 def _throughput(every: list[Runs], values: np.ndarray) -> list[object]:
-    errors = []
+    parts = []
     for runs in every:
         seen = runs.column("seen_tokens_per_s")
         if len(rows := np.flatnonzero(runs.held_out & (seen != None))):  # noqa: E711
             hardware = runs.target.hardware.replace(whole_runs.named(values))
             rate = dp.predict(runs.table.take(rows), hardware).tokens_per_second
-            errors.append(rate / seen[rows].astype(float))
-    ratios = np.concatenate(errors)
+            parts.append(rate / seen[rows].astype(float))
+    ratios = np.concatenate(parts)
     return ["Throughput, held out", len(ratios), *whole_runs.errors(ratios, np.ones_like(ratios))]
 
 
@@ -145,6 +158,28 @@ def _power(path: Path, values: np.ndarray) -> list[list[object]]:
     constant = tdp * np.median(real / tdp)
     models = {"Power, nothing fitted to it": watts, "Power, one fitted share of the TDP": constant}
     return [[name, len(real), *whole_runs.errors(x, real)] for name, x in models.items()]
+
+
+def _pooled_lines(every: list[Runs], errors: list[np.ndarray]) -> list[list[object]]:
+    """The held-out errors over all GPUs: by family, and of the dense runs by source."""
+
+    def line(label: str, families: Container[str], nightly: bool | None = None) -> list[object]:
+        parts = []
+        for runs, own in zip(every, errors, strict=True):
+            if runs.family in families:
+                rows = runs.held_out
+                if nightly is not None:  # Only the nightly runs state their number of requests.
+                    rows = rows & (np.isfinite(runs.table.numbers("requests")) == nightly)
+                parts.append(own[:, rows])
+        return [label, *_cells(np.concatenate(parts, axis=1)), "", ""]
+
+    return [
+        line("all dense", ["serve"]),
+        line("all experts", ["serve_experts"]),
+        line("all", ["serve", "serve_experts"]),
+        line("all dense, InferenceMAX", ["serve"], nightly=True),
+        line("all dense, NVIDIA's", ["serve"], nightly=False),
+    ]
 
 
 def main() -> None:
@@ -171,25 +206,7 @@ def main() -> None:
         kind = "dense" if runs.family == "serve" else "experts"
         lines.append([f"{runs.gpu}, {kind}", *_cells(unseen), percent(inside.mean()), roofline[0]])
     whole_runs.ship(whole_runs.named(values), records)
-    for label, families in {
-        "all dense": ["serve"],
-        "all experts": ["serve_experts"],
-        "all": _FITTED_ROWS,
-    }.items():
-        parts = [
-            x[:, runs.held_out]
-            for runs, x in zip(every, errors, strict=True)
-            if runs.family in families
-        ]
-        lines.append([label, *_cells(np.concatenate(parts, axis=1)), "", ""])
-
-    for label, nightly in {"all dense, InferenceMAX": True, "all dense, NVIDIA's": False}.items():
-        parts = [
-            x[:, runs.held_out & (np.isfinite(runs.table.numbers("requests")) == nightly)]
-            for runs, x in zip(every, errors, strict=True)
-            if runs.family == "serve"
-        ]
-        lines.append([label, *_cells(np.concatenate(parts, axis=1)), "", ""])
+    lines += _pooled_lines(every, errors)
 
     dense = {runs.gpu: runs for runs in every if runs.family == "serve"}
     blind = _solve([dense["h100"], dense["h200"]])

@@ -21,7 +21,7 @@ from diffperf.fit.calibrate import BUNDLED_IMPORTANCE, Calibration, conclude
 from diffperf.fit.loop import Problem, Target, moving, targets_of
 from diffperf.fit.metrics import held_out
 from diffperf.formats import HARDWARE
-from diffperf.hardware.files import FITS, load_hardware
+from diffperf.hardware.files import FITS, load_hardware, shortest_float
 from diffperf.hardware.model import PARAMETERS, Hardware
 from diffperf.measurements import bundled
 from diffperf.measurements.table import Table
@@ -32,13 +32,17 @@ STEPS = 1000
 SEED = 0
 
 _LAYER_GROUPS = ("latent", "scan", "quantised", "quantised_experts", "dispatch")
-_LAYER_STEPS = 300
+_PARTIAL_STEPS = 300
+"""Adam steps of a fit that moves only the layers' or the template's parameters."""
+
+# The weights of the other rows in the loss, on the scale of `BUNDLED_IMPORTANCE`.
 _OFF_GRID_IMPORTANCE = {"gemm_bf16": 0.3, "attention_prefill": 0.3}
 _TILINGS_IMPORTANCE = 1.0
 _POWER_IMPORTANCE = 0.7
 _SUSTAINED_IMPORTANCE = 0.3
+
 _POWER_REPEATS = 3000
-_POWER_WINDOW = 1.0
+_POWER_WINDOW = 1.0  # Seconds.
 
 
 def power_is_settled(table: Table) -> np.ndarray:
@@ -55,11 +59,8 @@ def training_rows(gpu: str, part: str = "default") -> Table:
     return table.take(~held_out(table)) if len(table) else table
 
 
-def weighted(table: Table, hardware: Hardware) -> dict[str, Target]:
-    return targets_of(table, hardware, BUNDLED_IMPORTANCE)
-
-
 def _side_targets(gpu: str, hardware: Hardware, tilings: Path) -> list[Target]:
+    """What a GPU is fitted to beside its default rows: off-grid rows, tilings and power."""
     off_grid = training_rows(gpu, "off_grid")
     targets = list(targets_of(off_grid, hardware, _OFF_GRID_IMPORTANCE).values())
     if gpu in sources.TILED_GPUS:
@@ -77,7 +78,7 @@ def fit(gpu: str, tilings: Path) -> Calibration:
     hardware = load_hardware(gpu, fitted=False)
     table = bundled.load(gpu)
     mask = held_out(table)
-    targets = weighted(table.take(~mask), hardware)
+    targets = targets_of(table.take(~mask), hardware, BUNDLED_IMPORTANCE)
     every = [*targets.values(), *_side_targets(gpu, hardware, tilings)]
     problem = Problem(every, hardware, moving(every))
     values = problem.solve(STEPS, SEED)
@@ -85,7 +86,10 @@ def fit(gpu: str, tilings: Path) -> Calibration:
 
 
 def fit_layers(hardware: Hardware) -> Calibration:
-    """These rows come from several stacks, so they have no say in what all kernels share."""
+    """Fit the parameters of `_LAYER_GROUPS` from their priors, to the `layers` rows.
+
+    Those rows come from several stacks, so they may not move what all kernels share.
+    """
     table = bundled.load(hardware.name, "layers")
     mask = held_out(table)
     free = moving(list(targets_of(table.take(~mask), hardware).values()))
@@ -93,30 +97,29 @@ def fit_layers(hardware: Hardware) -> Calibration:
     hardware = hardware.replace({path: PARAMETERS[path].prior or 0 for path in free})
     targets = targets_of(table.take(~mask), hardware)
     problem = Problem(list(targets.values()), hardware, free)
-    values = problem.solve(_LAYER_STEPS, SEED)
+    values = problem.solve(_PARTIAL_STEPS, SEED)
     return conclude(problem, values, targets, table.take(~mask), table.take(mask), SEED)
 
 
 def fit_template(hardware: Hardware, tilings: Path) -> Calibration:
+    """Fit the `template` parameters to the Triton GEMMs, with the others fixed."""
     stated = sources.tilings(tilings, hardware.name)
     training = stated.take(~held_out(stated))
     targets = [Target.of(training, hardware, _TILINGS_IMPORTANCE)]
     free = tuple(path for path in moving(targets) if path.startswith("template."))
     problem = Problem(targets, hardware, free)
-    values = problem.solve(_LAYER_STEPS, SEED)
+    values = problem.solve(_PARTIAL_STEPS, SEED)
     return conclude(problem, values, {}, training, training.take(np.zeros(0, int)), SEED)
 
 
 def _save(gpu: str, calibration: Calibration) -> None:
-    hardware, record = (
-        calibration.hardware,
-        calibration.hardware.origin.model_dump(exclude_none=True)["fit"],
-    )
+    hardware = calibration.hardware
+    record = hardware.origin.model_dump(exclude_none=True)["fit"]
     document: dict = {"format_version": HARDWARE.version}
     for path in PARAMETERS:
         if path in record["parameters"]:
             group, _, leaf = path.partition(".")
-            document.setdefault(group, {})[leaf] = float(str(np.asarray(hardware.get(path))))
+            document.setdefault(group, {})[leaf] = shortest_float(hardware.get(path))
     write_text(FITS / f"{gpu}.json", json.dumps(document | {"fit": record}, indent=1) + "\n")
     held = calibration.held_out.by_family if calibration.held_out else {}
     print(gpu, *(f"{family} {figures.mape:.2%}" for family, figures in held.items()), sep="  ")

@@ -28,6 +28,7 @@ _SOURCES = {
     "mpt": "the H100 bf16 benchmarks of github.com/mosaicml/llm-foundry (8c8dd48)",
     "megatron": "the weak-scaling table of github.com/NVIDIA/Megatron-LM (d98e8a6)",
 }
+"""Each key is a flag, and the function of `training_runs` that reads its file."""
 _FOLDS = 7
 _STEPS = 80
 
@@ -42,7 +43,7 @@ class Runs(NamedTuple):
 
     @property
     def label(self) -> str:
-        return self.source + ", experts" * (self.family == "train_experts")
+        return f"{self.source}, experts" if self.family == "train_experts" else self.source
 
     @property
     def groups(self) -> np.ndarray:
@@ -72,8 +73,11 @@ def _folds(every: list[Runs]) -> list[np.ndarray]:
     return [np.searchsorted(names, runs.groups) % _FOLDS for runs in every]
 
 
-def _constant(every: list[Runs], folds: list[np.ndarray]) -> list[np.ndarray]:
-    """The log errors of one MFU for each source, family and precision, from the other folds."""
+def _constant_mfu_errors(every: list[Runs], folds: list[np.ndarray]) -> list[np.ndarray]:
+    """The baseline's log errors. It takes the other folds' median MFU of the same kind of run.
+
+    A kind is a source, a family and a precision.
+    """
     kinds = [
         np.array([f"{runs.label} {x}" for x in runs.table.arrow["dtype"].to_pylist()])
         for runs in every
@@ -115,12 +119,12 @@ def main() -> None:
         for runs, own, residuals in zip(every, folds, unseen, strict=True):
             if len(rows := np.flatnonzero(own == fold)):
                 residuals[rows] = runs.target.linearised(values, rows)[0]
-    values = fitted_without(-1)
+    values = fitted_without(-1)  # No row is in that fold, so this fits to all of them.
     seen = [runs.target.linearised(values, np.arange(len(runs.table)))[0] for runs in every]
 
     by_label: dict[str, list[np.ndarray]] = defaultdict(list)
     by_family: dict[str, list[np.ndarray]] = defaultdict(list)
-    for runs, *columns in zip(every, unseen, seen, _constant(every, folds), strict=True):
+    for runs, *columns in zip(every, unseen, seen, _constant_mfu_errors(every, folds), strict=True):
         by_label[runs.label].append(np.exp(columns))
         by_family[runs.family].append(columns[0])
     lines = []

@@ -23,11 +23,13 @@ from diffperf.hardware.files import load_hardware
 from diffperf.simulation import simulate
 
 SCORED = ("a100_80", "gh200", "l40")
+"""The cards that the report scores."""
 SHARED = (
     *("sm.block_latency", "launch.gap", "launch.first_wave", "launch.dispatch"),
     *("l2.queueing", "l2.write_cost", "l2.remote_copies", "l2.duplication"),
     *("l2.hit_limit", "l2.miss_limit", "l2.retention", "dram.efficiency", "dram.queueing"),
 )
+"""The parameters that are fitted, with one value for all cards."""
 _STEPS = 60
 _CURVE_ROWS = 36
 """Each curve gives this many evenly spaced rows to the fit, however finely it was sampled."""
@@ -64,7 +66,8 @@ def _lines(card: str, every: Sequence[Curve]) -> list[list[object]]:
         [[error(x, t) for t in (predicted(x, {}), predicted(x, unseen), x.naive)] for x in own]
     )
     tables = np.array([curve.table for curve in own])
-    parts = {name: tables == name for name in dict.fromkeys(tables)} | {"all": tables == tables}
+    parts = {name: tables == name for name in dict.fromkeys(tables)}
+    parts["all"] = np.ones(len(tables), bool)
     return [
         [card, name, rows.sum(), *map(percent, errors[rows].mean(axis=0))]
         for name, rows in parts.items()

@@ -12,6 +12,7 @@ import itertools
 import numpy as np
 from sklearn.ensemble import HistGradientBoostingRegressor
 
+from calibration.accuracy import FAR_SLOWER
 from calibration.reporting import markdown, percent, write_report
 from diffperf.fit.baseline import fitted_roofline
 from diffperf.fit.metrics import HELD_OUT, held_out
@@ -20,13 +21,12 @@ from diffperf.hardware.files import load_hardware
 from diffperf.measurements import bundled
 from diffperf.measurements.table import Table
 
-_FAR_SLOWER = 2.0
-_SETTINGS = list(itertools.product((15, 63), (0.35, 0.5), (np.log(_FAR_SLOWER), np.inf)))
-"""The leaves of a tree, the quantile that it aims at, and the largest residual that it sees."""
+_SETTINGS = list(itertools.product((15, 63), (0.35, 0.5), (np.log(FAR_SLOWER), np.inf)))
+"""The settings tried: a tree's leaves, its quantile, and the largest residual that it trains on."""
 
 
 def features(table: Table) -> np.ndarray:
-    """The columns, and what one rank computes and moves."""
+    """The trees' inputs, as logarithms: the columns, and what one rank computes and moves."""
     ((_, work),) = table.workloads()
     ((_, columns),) = table.columns()
     least = work.demand()  # type: ignore[attr-defined]
@@ -45,7 +45,10 @@ def features(table: Table) -> np.ndarray:
 def boosted(
     inputs: np.ndarray, measured: np.ndarray, base: np.ndarray, table: Table, training: np.ndarray
 ) -> np.ndarray:
-    """Log times: `base` and trees on the rest, with the settings that a validation split picks."""
+    """`base` plus trees fitted to its residuals, for every row. All times are logarithms.
+
+    A validation split of the `training` rows picks the settings.
+    """
 
     def fitted(rows: np.ndarray, setting: tuple[int, float, float]) -> np.ndarray:
         leaves, quantile, most = setting
@@ -75,7 +78,7 @@ def main() -> None:
         predictions[f"{name}, and trees on its residuals"] = boosted(
             with_base, measured, base, table, ~test
         )
-    slow = (measured - simulated > np.log(_FAR_SLOWER))[test]
+    slow = (measured - simulated > np.log(FAR_SLOWER))[test]
     lines = []
     for name, predicted in predictions.items():
         error = np.abs(np.expm1(predicted - measured))[test]
@@ -85,7 +88,7 @@ def main() -> None:
         "Boosted trees on the mixture-of-experts rows",
         "calibration.moe_trees",
         f"Mean error on H100's {test.sum():,} held-out rows. The slow ones, {percent(slow.mean())} "
-        f"of them, took over {_FAR_SLOWER:g} times diffperf's prediction.",
+        f"of them, took over {FAR_SLOWER:g} times diffperf's prediction.",
         markdown(["Model", "All rows", "Slow rows", "Other rows"], lines),
     )
 

@@ -1,4 +1,4 @@
-"""Calibrate on 100 runs of one cluster, and predict its other runs, its best layouts and its fits.
+"""Calibrate on 100 runs of one cluster, and predict its others: time, memory and best layout.
 
     python -m calibration.nanotron CSV
 
@@ -21,9 +21,11 @@ from diffperf.models import footprint
 
 _CALIBRATED = 100
 _LEAST_LAYOUTS = 5
+"""A pick among fewer layouts than this is not scored."""
 
 
 def _memory(rows: list[training_runs.Row], capacity: float) -> list[object]:
+    """The runs, and how often the verdict on memory is right, too strict and too lenient."""
     ((_, steps),) = dp.read_table(rows).workloads()
     needs = [(x, footprint.training_memory(x, x.rank())) for x in steps.rows()]  # type: ignore[attr-defined]
     fits = np.array([sum(x) + footprint.reserve(step, x) <= capacity for step, x in needs])

@@ -33,7 +33,8 @@ GPUS = ("h100", "a100-40gb", "a10", "rtx3080")
 _STEPS = 600
 _SEED = 0
 _UNSEEN = ("tensor_flops",)
-"""Counters that no fitted row has, and that bring work of a kind that the others do not."""
+"""Counters that are 0 in every fitted row. Their range is recorded all the same, so that a kernel
+which has them counts as outside the fit."""
 
 Tables = Mapping[str, Table]
 Values = Mapping[str, float]
@@ -66,7 +67,10 @@ def _fitted(problem: Problem, solution: np.ndarray) -> dict[str, float]:
 
 
 def _carry_width(training: Tables, values: Values) -> float:
-    """The factor on the root of `shift` that covers 90% of the kernels of every pair of GPUs."""
+    """The width of the interval of a time that is carried from one GPU to another.
+
+    It is the factor on the square root of `shift` that covers 90% of the kernels of all pairs.
+    """
     needed = []
     for old, new in itertools.permutations(training, 2):
         before, after = same_kernels(training[old], training[new])
@@ -79,6 +83,7 @@ def _carry_width(training: Tables, values: Values) -> float:
 
 
 def _without_each_gpu(training: Tables) -> dict[str, Values]:
+    """For each GPU, the values of a fit to the other GPUs."""
     problems = {gpu: problem_of({x: t for x, t in training.items() if x != gpu}) for gpu in GPUS}
     return {gpu: _fitted(each, each.solve(_STEPS // 3, _SEED)) for gpu, each in problems.items()}
 
@@ -129,7 +134,7 @@ def fit(training: Tables, unseen: Mapping[str, Values]) -> str:
 
 
 def _scores(found: Prediction, measured: np.ndarray, *others: np.ndarray) -> list[object]:
-    """The rows, the mean and median errors, the intervals' coverage, and the others' means."""
+    """The rows, the mean and median errors, the coverage, and the mean error of `others`."""
     figures = metrics(found.time, measured)
     covered = float(np.mean((found.low <= measured) & (measured <= found.high)))
     means = [metrics(times, measured).mape for times in others]
@@ -167,7 +172,8 @@ def main() -> None:
         help="the Nsight Compute profiles of github.com/scientific-computing-user/gpuFLOPBench "
         "(commit d77dd5b), as a diffperf table whose `kernel_id` joins the GPUs",
     )
-    tables = {gpu: read_table(parser.parse_args().table, gpu=gpu) for gpu in GPUS}
+    path = parser.parse_args().table
+    tables = {gpu: read_table(path, gpu=gpu) for gpu in GPUS}
     training = {gpu: table.take(~held_out(table)) for gpu, table in tables.items()}
     test = {gpu: table.take(held_out(table)) for gpu, table in tables.items()}
     unseen = _without_each_gpu(training)

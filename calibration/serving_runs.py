@@ -19,16 +19,18 @@ _CONFIGS = tempfile.TemporaryDirectory()
 
 
 def _config(name: str) -> str:
-    """A model that is not built in takes its config from the wheel."""
+    """A built-in model's name, or for a hub name the path of its config from the wheel."""
+    if "/" not in name:
+        return name
     path = Path(_CONFIGS.name, name.replace("/", "--") + "_config.json")
-    if "/" in name and not path.exists():
+    if not path.exists():
         with open_wheel() as wheel:
             path.write_bytes(wheel.read(f"aiconfigurator_core/model_configs/{path.name}"))
-    return str(path) if "/" in name else name
+    return str(path)
 
 
 def _grouped(row: dict[str, Any]) -> dict[str, Any]:
-    """The sources repeat each other's configurations, which then share a group."""
+    """A run with its hold-out group, which is the same for repeats in either source."""
     gpus = int(row["tp"]) * int(row.get("dp") or 1)
     keys = (row[name] for name in ("model", "gpu", "input_tokens", "output_tokens"))
     return row | {
@@ -42,7 +44,7 @@ def possible(table: Table, hardware: dp.Hardware) -> np.ndarray:
     """Whether the tensor cores could compute a run's prompts in its time. If they could not, the
     server found them in its prefix cache."""
     ((_, steps),) = table.workloads()
-    lasts = table.numbers("ttft_ms") * 1e-3 + table.time * table.numbers("output_tokens")
+    request_time = table.numbers("ttft_ms") * 1e-3 + table.time * table.numbers("output_tokens")
     rates = np.array(hardware.rates()) * float(hardware.sm.count * hardware.sm.clock)
     least = [
         x.traffic.concurrency
@@ -50,11 +52,14 @@ def possible(table: Table, hardware: dp.Hardware) -> np.ndarray:
         / (x.gpus * (rates[int(x.peak_code)] or rates.max()))
         for x in steps.rows()  # type: ignore[attr-defined]
     ]
-    return np.array(least) <= lasts
+    return np.array(least) <= request_time
 
 
 def tables(inferencemax: Path | None = None, built_in: bool = False) -> dict[str, Table]:
-    """Each GPU's bundled runs, or those whose models are `built_in`, and those of a file."""
+    """Each GPU's runs: the bundled ones, and those of an InferenceMAX file if it is given.
+
+    With `built_in`, bundled runs whose model is not built in are left out.
+    """
     rows = [
         row for row in pq.read_table(SERVING).to_pylist() if not (built_in and "/" in row["model"])
     ]

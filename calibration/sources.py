@@ -1,4 +1,4 @@
-"""Other labs' measurements. They have no licence to be passed on, so recipes take their paths."""
+"""The Triton GEMM measurements. They may not be passed on, so recipes are given their path."""
 
 import argparse
 from pathlib import Path

@@ -41,14 +41,15 @@ def largest_total(
 ) -> Any:
     """In place of `pipeline.run`: the time if every engine could work without waiting."""
     totals: dict[str, Any] = {}
-    for phase, runs in zip(topology[:3], (1, counts.steps, 1), strict=True):
+    phases = (topology.prologue, 1), (topology.loop, counts.steps), (topology.epilogue, 1)
+    for phase, runs in phases:
         for slot in phase:
             totals[slot.engine] = totals.get(slot.engine, 0) + runs * timings[slot.name].hold
     return functools.reduce(larger, totals.values()) * counts.train * counts.waves
 
 
 def _times(hardware: Hardware, table: Table) -> np.ndarray:
-    """Traced afresh, so that a replaced engine takes effect."""
+    """The rows' simulated times. It traces afresh, so that a patched `pipeline.run` is used."""
     ((_, work),) = table.workloads()
     return np.asarray(jax.jit(lambda hw: evaluate(work, hw, False).time)(hardware))
 

@@ -21,7 +21,18 @@ _NEMO_MODELS = {
     "llama-2-13b": ("llama", 40, 5120, 40, 40, 13824, 32000),
     "llama-2-70b": ("llama", 80, 8192, 64, 8, 28672, 32000),
 }
+"""The arguments of `_config` for the models of NeMo's tables that are not built in."""
+_SIZE_KEYS = (
+    "num_hidden_layers",
+    "hidden_size",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "intermediate_size",
+    "vocab_size",
+)
+_TITAN_CHUNKS, _LLAMA_PAPER_CHUNKS = 2, 8
 TITAN_GPU = "h100-96gb-500w"
+"""The variant of H100 that torchtitan's runs used, which is not in the catalogue."""
 
 
 def hardware(gpu: str) -> dp.Hardware:
@@ -36,9 +47,8 @@ def _read(path: Path) -> list[Run]:
 
 
 def _config(family: str, *sizes: Any, **rest: Any) -> str:
-    keys = "num_hidden_layers hidden_size num_attention_heads num_key_value_heads "
-    keys += "intermediate_size vocab_size"
-    config = {"model_type": family, **dict(zip(keys.split(), map(int, sizes), strict=True))}
+    """Write a config.json with `sizes` in the order of `_SIZE_KEYS`, and return its path."""
+    config = {"model_type": family, **dict(zip(_SIZE_KEYS, map(int, sizes), strict=True))}
     path = Path(_CONFIGS.name, "-".join(map(str, config.values())) + ".json")
     path.write_text(json.dumps(config | {"max_position_embeddings": None} | rest))
     return str(path)
@@ -61,11 +71,12 @@ def _group(model: str) -> str:
 
 
 def bridge(path: Path) -> list[Row]:
-    """The file is already a table."""
+    """Megatron-Bridge's runs, whose file is already a diffperf table."""
     return [run | {"group": _group(run["model"])} for run in _read(path)]
 
 
 def mpt(path: Path) -> list[Row]:
+    """LLM Foundry's runs of the MPT models."""
     rows = []
     for run in _read(path):
         batch, context = int(run["global_batch"]), int(run["seq"])
@@ -78,12 +89,12 @@ def mpt(path: Path) -> list[Row]:
 
 
 def _megatron_flops(layers: int, hidden: int, context: int, weights: float) -> float:
-    """Of one token, as Megatron-LM counts them (arXiv 2104.04473): masked attention too."""
+    """The FLOPs of a token as Megatron-LM counts them (arXiv 2104.04473), masked scores too."""
     return 6 * weights + 12 * layers * hidden * context
 
 
 def megatron(path: Path) -> list[Row]:
-    """The table states no microbatch, interleaving or sharding, so these are the defaults."""
+    """Megatron-LM's runs. They state no microbatch, interleaving or sharding, so take defaults."""
     rows = []
     for run in _read(path):
         hidden, layers, batch = (int(run[name]) for name in ("hidden", "layers", "batch"))
@@ -96,14 +107,15 @@ def megatron(path: Path) -> list[Row]:
 
 
 def other(path: Path) -> list[Row]:
-    """A microbatch that is not stated is 1. Interleaving that is not stated is a layer a chunk in
-    the Llama 3 paper, which says so, and two chunks a stage in torchtitan, its default."""
+    """The runs of NeMo, torchtitan and the Llama 3 paper.
+
+    A microbatch that is not stated is 1. Interleaving that is not stated is one layer in each chunk
+    in the Llama 3 paper, which says so, and two chunks a stage in torchtitan, its default.
+    """
     rows = []
     for run in _read(path):
-        name, gpus, context, batch = (
-            run["model"],
-            *(int(run[x]) for x in ("gpus", "seq", "global_batch")),
-        )
+        name = run["model"]
+        gpus, context, batch = (int(run[key]) for key in ("gpus", "seq", "global_batch"))
         model = _config(*_NEMO_MODELS[name]) if name in _NEMO_MODELS else name
         titan, read = run["source"] == "torchtitan", load_model(model)
         if run["tokens_per_s_gpu"]:
@@ -116,7 +128,7 @@ def other(path: Path) -> list[Row]:
             "batch": batch,
             "context": context,
             "dp": gpus // (int(run["tp"]) * int(run["pp"]) * int(run["cp"])),
-            "interleave": int(run["vp"] or (2 if titan else 8)),
+            "interleave": int(run["vp"] or (_TITAN_CHUNKS if titan else _LLAMA_PAPER_CHUNKS)),
             "sharding": "full" if run["fsdp"] == "1" else "optimizer",
             "recompute": run["recompute"],
             "dtype": run["dtype"],
@@ -130,7 +142,10 @@ def other(path: Path) -> list[Row]:
 
 
 def nanotron(path: Path) -> list[Row]:
-    """With `fits`, and with a time where it ran. Pipelines from before their fix are left out."""
+    """The Ultra-Scale Playbook's runs. One that ran out of memory has `fits` false and no time.
+
+    Runs with pipelines from before that project fixed them are left out.
+    """
     rows = []
     for run in _read(path):
         if run["pp"] != "1" and run["after_pp_fix"] != "True":

@@ -37,6 +37,7 @@ CASES = {
 }
 """Each GPU, and those whose rows may be used to predict it. The first is its nearest relative."""
 _RATIO_PAIRS = (("h100", "h200"), ("b200", "gb200"), ("h100", "b200"))
+"""The upgrades whose predicted speedups are scored."""
 
 
 def only(table: Table, families: Iterable[str]) -> Table:
@@ -91,18 +92,23 @@ def _distance(first: str, second: str, family: str) -> float:
 
 
 def _half_width(log_errors: np.ndarray) -> float:
+    """Half the width of the interval about 0 that holds 90% of these errors."""
     return float(np.quantile(np.abs(log_errors), 0.9))
 
 
 def _time_errors(models: dict[str, Hardware], slopes: dict[str, list[float]]) -> str:
+    """The table of errors in time.
+
+    It also adds to `slopes`, by family, how much the interval widens for each unit of distance
+    between a GPU's datasheet and its relative's.
+    """
     lines = []
     for gpu, known in CASES.items():
         relative, test = load_hardware(known[0]), held_out_rows(gpu)
         assert relative.origin.fit
         for family in test.families():
-            if family not in FAMILIES and (
-                len(known) > 1 or family not in relative.origin.fit.families
-            ):
+            inherited = len(known) == 1 and family in relative.origin.fit.families
+            if family not in FAMILIES and not inherited:
                 continue
             rows = only(test, [family])
             predicted = times(models[gpu], rows)
@@ -122,6 +128,7 @@ def _time_errors(models: dict[str, Hardware], slopes: dict[str, list[float]]) ->
 
 
 def _ratio_errors(models: dict[str, Hardware], slopes: dict[str, list[float]]) -> str:
+    """The table of errors in speedups. It adds to `slopes` as `_time_errors` does."""
     lines = []
     for old, new in _RATIO_PAIRS:
         baseline, candidate = load_hardware(old), load_hardware(new)

@@ -27,10 +27,12 @@ def solve(targets: Sequence[Target], steps: int) -> np.ndarray:
 
 
 def named(values: np.ndarray) -> dict[str, float]:
+    """The values that `solve` found, by path."""
     return {path: float(x) for path, x in zip(FITTED, values, strict=True) if np.isfinite(x)}
 
 
 def value_rows(values: Mapping[str, float]) -> list[list[str]]:
+    """A report's rows of each parameter, its value and its prior."""
     return [
         [
             f"`{path}`",
@@ -44,14 +46,17 @@ def value_rows(values: Mapping[str, float]) -> list[list[str]]:
 
 
 def errors(predicted: np.ndarray, measured: np.ndarray) -> list[str]:
-    """The mean and the median."""
+    """The mean and the median error, as percentages."""
     score = metrics(predicted, measured)
     return [percent(score.mape), percent(score.median_ape)]
 
 
-def record(hardware: Hardware, family: str, rows: Table, unseen: np.ndarray) -> FamilyFit:
-    """What a GPU's rows were, with the interval of some held-out log(predicted / measured)."""
-    low, high = np.quantile(-unseen, [0.05, 0.95], method="weibull").round(3)
+def record(hardware: Hardware, family: str, rows: Table, residuals: np.ndarray) -> FamilyFit:
+    """The record of a fit to one GPU's `rows`.
+
+    Its interval holds 90% of `residuals`, which are log(predicted / measured).
+    """
+    low, high = np.quantile(-residuals, [0.05, 0.95], method="weibull").round(3)
     return FamilyFit(
         gpu=hardware.name,
         stack=", ".join(rows.labels("stack")),
