@@ -155,7 +155,10 @@ _FALLBACKS = {
     "fp4": ("fp8", "int8"),
     "int8": ("fp8",),
     "fp8_block": ("int8",),
+    **dict.fromkeys(WEIGHTS_ONLY, ("fp4", "fp8", "int8")),
 }
+"""For a precision that a GPU may lack, those to suggest before fp16, the nearest first."""
+
 _GROUPS: dict[str, Any] = {
     field.name: typing.cast(Any, field.type) for field in dataclasses.fields(Hardware)
 }
