@@ -13,8 +13,9 @@ import numpy as np
 
 import diffperf as dp
 from calibration.reporting import markdown
+from diffperf.design.metrics import format_value
 from diffperf.design.study import load_study
-from diffperf.report.design import format_value, plot_areas
+from diffperf.report.design import plot_areas
 from diffperf.report.figures import new_figure
 from experiments.common import STUDIES, out_path, publish
 

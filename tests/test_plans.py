@@ -60,7 +60,7 @@ def test_what_is_stated_is_held_fixed():
     ],
 )
 def test_a_prefill_pool_takes_the_gpus_that_the_stated_options_leave(fixed, pools):
-    found = with_prefill_pools(load_model("llama-3-8b"), 4, {"tp": 1, "pp": 1, "ep": 1}, fixed)
+    found = with_prefill_pools(load_model("llama-3-8b"), 4, 8, {"tp": 1, "pp": 1, "ep": 1}, fixed)
     assert [(x["dp"], x["prefill_replicas"]) for x in found] == pools
 
 
@@ -71,12 +71,14 @@ def test_a_stated_prefill_pool_counts_against_the_gpus():
 
 def test_replicas_that_share_experts_stay_together_where_tp_does_not_divide_ep():
     layout = {"tp": 8, "pp": 1, "dp": 6, "ep": 12}
-    found = with_prefill_pools(load_model({"model_type": "qwen2_moe"}), 48, layout, {})
-    assert [x["dp"] for x in found] == [3]
+    found = with_prefill_pools(load_model({"model_type": "qwen2_moe"}), 48, 8, layout, {})
+    assert [(x["dp"], x["prefill_tp"]) for x in found] == [(3, 8)]
     layout |= {"concurrency": 6, "disaggregated": False, "stack": "sglang"}
     command = launch_command("model", layout | {"dtype": "checkpoint", "kv_dtype": "bf16"})
     assert "Run: 2 of these" in command
     assert "--tp-size 24 --dp-size 3" in command
+    narrow = launch_command("model", layout | {"dtype": "bf16", "kv_dtype": "bf16"}, "int4")
+    assert "checkpoint in bf16 with int4 weights" in narrow
 
 
 @pytest.mark.slow

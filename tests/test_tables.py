@@ -270,6 +270,15 @@ def test_attention_flops_match_a_count_of_the_mask(q_len, kv_len, window):
     assert 0.99 <= flops / (4 * 2 * 3 * 8 * scores) <= 1
 
 
+@pytest.mark.parametrize(
+    ("dtype", "tflops", "too_fast"), [("fp64", 60, 0), ("fp4", 13_000, 0), ("fp64", 600, 1)]
+)
+def test_import_allows_what_any_gpu_can_do(cli, tmp_path, dtype, tflops, too_fast):
+    row = f"8192,8192,8192,{dtype},{2 * 8192**3 / tflops / 1e6:.1f}"
+    (table := tmp_path / "rows.csv").write_text(f"m,n,k,dtype,time_us\n{row}\n")
+    assert cli("import", table, "--json").json["too_fast"] == too_fast
+
+
 def test_a_wrong_unit_is_reported(h100):
     def square(times):
         return dp.read_table({"m": 8192, "n": 8192, "k": 8192, "dtype": "bf16", "time_us": times})

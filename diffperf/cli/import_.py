@@ -8,8 +8,9 @@ import typer
 from diffperf.cli.common import JsonFlag, print_json
 from diffperf.cli.tables import Reading, describe, open_tables, print_families, reads_tables
 
-_DEFAULT_LIMIT = "gb200"
-"""Without `--hardware`, times are checked against this GPU, which few others beat at anything."""
+_FASTEST = ("gb200", "gb300", "h200")
+"""Without `--hardware`, times are checked against whichever of these allows the most rows.
+Between them they have the highest tensor rate in each precision."""
 
 
 @reads_tables
@@ -40,14 +41,15 @@ def command(
 ) -> None:
     """Convert measurements to a table with a time_us column."""
     from diffperf.hardware.files import load_hardware
-    from diffperf.measurements.physics import check_physics
+    from diffperf.measurements.physics import check_physics, least_time
     from diffperf.measurements.readers.skipped import counted
     from diffperf.measurements.writer import check_table_path, write_table
 
     if out:
         check_table_path(out)
     table = open_tables(files, reading, need_time=True)
-    limit = load_hardware(hardware or _DEFAULT_LIMIT)
+    gpus = map(load_hardware, [hardware] if hardware else _FASTEST)
+    limit = min(gpus, key=lambda gpu: (table.time < least_time(table, gpu)).sum())
     too_fast = check_physics(table, limit, refuse=False, same_gpu=hardware is not None)
     if out:
         write_table(table, out)

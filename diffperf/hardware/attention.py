@@ -39,7 +39,9 @@ class AttentionKernel(eqx.Module):
     combine_cost: Array = cycles("SM time of the combining kernel for each query and head", 30)
     narrow_mma_cost: Array = _ratio("MMA time with an 8-bit cache, over 16-bit", spread=0.4)
     narrow_score_cost: Array = _ratio("Softmax time with an 8-bit cache, over 16-bit")
-    narrow_wide_cost: Array = _ratio("Further slowdown with it at head_dim 256, which spills", 1.2)
+    narrow_wide_cost: Array = _ratio(
+        "Further slowdown with an 8-bit cache at head_dim 256, which spills", 1.2
+    )
 
 
 class AttentionStack(eqx.Module):
@@ -75,19 +77,25 @@ class AttentionStack(eqx.Module):
         "Time for a block to skip one sequence on the way to its next tile", 8
     )
     packed_cost: Array = _ratio("Time to move the queries of 2 to 16 packed heads, over unpacked")
-    odd_group_cost: Array = _ratio("The same for any other number of packed heads", 1.5)
+    odd_group_cost: Array = _ratio(
+        "Time to move the queries of an unusual number of packed heads, over unpacked", 1.5
+    )
     odd_head_cost: Array = _ratio(
         "Slowdown of the generic kernel's loop", 1.5, high=40.0, spread=1.0
     )
     narrow_tile_cost: Array = _ratio("`width_cost` with an 8-bit cache, over 16-bit")
     cast_cost: Array = _ratio("Time of casting the queries to 8 bits, over a plain copy", 0.8)
     energy: Array = _ratio(
-        "Energy of its arithmetic over that of a GEMM with as many FLOPs", spread=0.25
+        "Energy of attention's arithmetic over that of a GEMM with as many FLOPs", spread=0.25
     )
-    narrow_energy: Array = _ratio("The same with an 8-bit cache", 0.5, spread=0.3)
+    narrow_energy: Array = _ratio(
+        "Energy of the arithmetic with an 8-bit cache, over a 16-bit GEMM's", 0.5, spread=0.3
+    )
     traffic_energy: Array = _ratio("Energy of its L2 traffic over a GEMM's", spread=0.3)
     regroup_setup: Array = seconds("Fixed cost of the copies that pack the queries", 4e-6)
-    regroup_cost: Array = _ratio("Time of their bytes, over a plain copy", 2.0, high=20.0)
+    regroup_cost: Array = _ratio(
+        "Time of the copies that pack the queries, over a plain copy", 2.0, high=20.0
+    )
 
 
 class CacheWrite(eqx.Module):
@@ -96,8 +104,13 @@ class CacheWrite(eqx.Module):
     token_cost: Array = cycles("SM time of one token whose block has the most threads, 512", 1200)
     head_cost: Array = cycles("SM time of each KV head, which has a warp to itself", 15)
     growth: Array = fitted(
-        "That time goes as the thread count to this power", prior=1.3, bounds=(0.5, 2.5), spread=0.3
+        "A token's SM time goes as its block's threads to this power",
+        prior=1.3,
+        bounds=(0.5, 2.5),
+        spread=0.3,
     )
-    narrow_token_cost: Array = _ratio("That time with an 8-bit cache, over 16-bit", 1.5)
+    narrow_token_cost: Array = _ratio("A token's SM time with an 8-bit cache, over 16-bit", 1.5)
     byte_cost: Array = _ratio("Time of the bytes, over a plain copy", 1.3)
-    narrow_byte_cost: Array = _ratio("The same with an 8-bit cache", 2.5, high=12.0)
+    narrow_byte_cost: Array = _ratio(
+        "Time of the bytes with an 8-bit cache, over a plain copy", 2.5, high=12.0
+    )

@@ -44,7 +44,11 @@ class SM(eqx.Module):
     paired_mma: Array = feature("Two SMs share one MMA's operands (2-CTA)")
     cluster_size: Array = stated("Largest multicast cluster; 1 if absent", low=1, whole=True)
     port_rate: Array = measured(
-        "Bytes that one SM can pull from L2", "B/cycle", 64, (24, 128), "a crossbar port's width"
+        "Bytes that one SM can pull from L2",
+        "B/cycle",
+        64,
+        (24, 128),
+        "estimate of a crossbar port's width",
     )
     miss_rate: Array = measured(
         "Bytes that one SM can pull from DRAM; its outstanding misses are limited",
@@ -54,7 +58,7 @@ class SM(eqx.Module):
         "github.com/shh8228/cuda-green-context-bandwidth-bench, on B200",
     )
     block_interval: Array = measured(
-        "Least time between block launches on one SM", "cycle", 60, (20, 600)
+        "Least time between block launches on one SM", "cycle", 60, (20, 600), "estimate"
     )
     block_latency: Array = measured(
         "From the end of one block to the first load of the next", "cycle", 390, (1, 2000)
@@ -79,7 +83,9 @@ class L2(eqx.Module):
     partitions: Array = stated("Partitions that are kept coherent", low=1, whole=True)
     latency: Array = stated("Latency of a hit in the near partition", "cycle", low=1)
     far_latency: Array = stated("Latency added by a hit in another partition", "cycle", low=0)
-    efficiency: Array = measured("Achieved over nominal bandwidth", "", 1.0, (0.5, 2.0))
+    efficiency: Array = measured(
+        "Achieved over nominal bandwidth", "", 1.0, (0.5, 2.0), "`l2.bandwidth`, taken as it is"
+    )
     queueing: Array = measured("Slowdown when it is as busy as the SMs", "", 0.18, (0.002, 1.0))
     write_cost: Array = measured(
         "L2 time of a written byte over a read one; partitions must agree on it",
@@ -108,7 +114,9 @@ class L2(eqx.Module):
     miss_limit: Array = measured(
         "Working set, over the cache's size, from which a sweep always misses", "", 1.25, (1.0, 4.0)
     )
-    retention: Array = measured("Odds of a hit halfway between those two", "", 2.4, (0.1, 10.0))
+    retention: Array = measured(
+        "Odds of a hit halfway between `hit_limit` and `miss_limit`", "", 2.4, (0.1, 10.0)
+    )
 
 
 class Dram(eqx.Module):
@@ -178,21 +186,25 @@ class Power(eqx.Module):
         scope="silicon",
     )
     memory_scale: Array = measured(
-        "Measured over stated energy of L2 and DRAM traffic", "", 1.0, (0.4, 1.6)
+        "Measured over stated energy of L2 and DRAM traffic",
+        "",
+        1.0,
+        (0.4, 1.6),
+        "the stated energies, taken as they are",
     )
     voltage_exponent: Array = measured(
         "Above the floor, the energy of on-chip work goes as the clock to this power",
         "",
         1.4,
         (0.3, 4.0),
-        "a published H100 table of power caps and clocks",
+        "estimate; experiments/power_limits.py compares it with measurements",
     )
     voltage_floor: Array = measured(
         "Share of the reference clock below which the voltage falls no further",
         "",
         0.56,
         (0.01, 1.0),
-        "the same table",
+        "estimate; experiments/power_limits.py compares it with measurements",
     )
     idle_share: Array = measured(
         "Share of the idle power that follows the clock and the voltage",
@@ -216,7 +228,7 @@ class Power(eqx.Module):
         scope="silicon",
     )
     burst_time: Array = fitted(
-        "Kernel duration at which half of that headroom is left",
+        "Kernel duration at which half of `burst_headroom` is left",
         "s",
         prior=8e-3,
         bounds=(0.2e-3, 100e-3),

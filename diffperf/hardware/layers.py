@@ -24,7 +24,7 @@ class Latent(eqx.Module):
         "MMA time with an 8-bit cache, over 16-bit", prior=0.8, bounds=(0.3, 3.0), spread=0.3
     )
     tile_cost: Array = cycles("Fixed time of a tile of expanded heads", 3000)
-    absorbed_tile_cost: Array = cycles("The same over the latent cache", 5000)
+    absorbed_tile_cost: Array = cycles("Fixed time of a tile over the latent cache", 5000)
 
 
 class Quantised(eqx.Module):
@@ -41,8 +41,8 @@ class Quantised(eqx.Module):
         spread=0.2,
         source="DeepGEMM's README: up to 1,550 TFLOP/s on H800",
     )
-    block_step_floor: Array = cycles("Least time of a step of that loop", 300)
-    block_tile_cost: Array = cycles("Fixed time between its tiles", 1200)
+    block_step_floor: Array = cycles("Least time of a main-loop step with block scales", 300)
+    block_tile_cost: Array = cycles("Fixed time between tiles with block scales", 1200)
     cast_cost: Array = fitted(
         "Time of scaling and casting its input, over a plain copy", prior=1.0, bounds=(0.3, 8.0)
     )
@@ -65,7 +65,9 @@ class Quantised(eqx.Module):
         pinned=True,
     )
     widened_efficiency: Array = tensor_efficiency(0.8)
-    widened_splits: Array = fitted("Most splits of k in such a product", prior=7, bounds=(1, 64))
+    widened_splits: Array = fitted(
+        "Most splits of k in a product that widens its weights", prior=7, bounds=(1, 64)
+    )
 
 
 class QuantisedExperts(eqx.Module):
@@ -92,7 +94,9 @@ class QuantisedExperts(eqx.Module):
         prior=1.0,
         bounds=(0.1, 8.0),
     )
-    mxfp4_setup: Array = seconds("Added kernels that route tokens to that one", 30e-6, 200e-6)
+    mxfp4_setup: Array = seconds(
+        "Added kernels that route tokens to the MXFP4 product", 30e-6, 200e-6
+    )
 
 
 class ScanStack(eqx.Module):
@@ -116,7 +120,7 @@ class DispatchStack(eqx.Module):
 
     setup: Array = seconds("Exchanging counts before a throughput kernel", 20e-6, high=200e-6)
     network_trips: Array = fitted(
-        "Flights through the network that this adds for each doubling of the domains",
+        "Network latencies that exchanging counts adds for each doubling of the domains",
         prior=6,
         bounds=(1, 60),
     )

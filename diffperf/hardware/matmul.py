@@ -171,7 +171,7 @@ class Routing(eqx.Module):
         spread=0.3,
     )
     tail: Array = fitted(
-        "Weight of the loads' skewness in that excess",
+        "Weight of the loads' skewness in the busiest rank's excess load",
         prior=1 / 6,
         bounds=(0.005, 1.0),
         spread=0.7,
@@ -181,5 +181,5 @@ class Routing(eqx.Module):
         "Rows that uneven loads add to each expert's tiles", prior=60, bounds=(2, 400), spread=0.8
     )
     sparsity: Array = fitted(
-        "Rows that an expert must expect to be sure of one", prior=1.0, bounds=(0.2, 3.0)
+        "Expected rows from which an expert is sure to be used", prior=1.0, bounds=(0.2, 3.0)
     )

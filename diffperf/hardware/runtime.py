@@ -33,7 +33,7 @@ def _request(stack: str) -> Any:
 
 
 def _prompt_token(stack: str) -> Any:
-    meaning = f"What each token of a prompt adds to that in {stack}, mostly to tokenise it"
+    meaning = f"What each token of a prompt adds to a request in {stack}, mostly to tokenise it"
     return fitted(meaning, "s", prior=2e-6, bounds=(0.05e-6, 100e-6), spread=1)
 
 

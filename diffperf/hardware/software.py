@@ -49,7 +49,7 @@ class Launch(eqx.Module):
         (1.2, 720),
     )
     block_start: Array = cycles(
-        "The same for a library's kernel, whose long code each SM must first fetch", 60
+        "`first_wave` for a library's kernel, whose long code each SM must first fetch", 60
     )
     scatter: Array = share("Share of its data that repeated runs leave in every L2 partition", 0.25)
     dispatch: Array = measured(
@@ -101,10 +101,13 @@ class Library(eqx.Module):
     )
     query_tile: Array = stated("Query rows of one attention block", low=16, high=512, whole=True)
     small_head_tile: Array = stated(
-        "The same when head_dim is at most 96", low=16, high=512, whole=True
+        "Query rows of one attention block when head_dim is at most 96",
+        low=16,
+        high=512,
+        whole=True,
     )
     generic_tile: Array = stated(
-        "The same with an 8-bit cache when head_dim is no power of two",
+        "Query rows of one attention block with an 8-bit cache, when head_dim is no power of two",
         low=16,
         high=512,
         whole=True,
@@ -161,14 +164,14 @@ class Warps(eqx.Module):
         "Time from one instruction of a warp to its next", "cycle", 10, (1, 100)
     )
     unrolling: Array = _profiled(
-        "That time falls as a warp's instructions to this power", "", 0.08, (0.002, 0.4)
+        "`instruction_latency` falls as a warp's instructions to this power", "", 0.08, (0.002, 0.4)
     )
     barrier_wait: Array = _profiled(
         "A warp's wait for each shared-memory wavefront of its block", "cycle", 0.2, (0.01, 6)
     )
     atomic_latency: Array = _profiled("A warp's wait for an atomic", "cycle", 130, (2, 1200))
     load_share: Array = _profiled(
-        "Most of the instructions that load a word through L1", "", 0.1, (0.002, 1)
+        "Largest share of the instructions that load a word through L1", "", 0.1, (0.002, 1)
     )
     working_registers: Array = _profiled(
         "Registers that a thread needs for addresses and sums", "", 13, (2, 40), 0.3
@@ -177,16 +180,16 @@ class Warps(eqx.Module):
         "Share of an SM's port to L2 that it reaches", "", 0.32, (0.02, 1)
     )
     scatter: Array = _profiled(
-        "That share goes as the use of each sector to this power", "", 0.15, (0.002, 1)
+        "`port_efficiency` goes as the use of each sector to this power", "", 0.15, (0.002, 1)
     )
     shared_efficiency: Array = _profiled(
         "Share of the bandwidth of shared memory and L1 that it reaches", "", 0.48, (0.02, 1)
     )
     pipe_efficiency: Array = _profiled(
-        "The same of the fp32 and fp64 rates; not all is multiply-add", "", 0.63, (0.02, 1)
+        "Share of the fp32 and fp64 rates reached; not all is multiply-add", "", 0.63, (0.02, 1)
     )
     issue_efficiency: Array = _profiled(
-        "The same of the issue slots, for other instructions", "", 0.77, (0.02, 1)
+        "Share of the issue slots reached by other instructions", "", 0.77, (0.02, 1)
     )
     queueing: Array = _profiled(
         "Slowdown when L2 or DRAM is as busy as the SMs", "", 0.08, (0.002, 1)
@@ -195,7 +198,7 @@ class Warps(eqx.Module):
         "An SM's limits combine as the norm with this exponent", "", 4.1, (1, 16)
     )
     lockstep: Array = _profiled(
-        "How far that exponent falls toward 1 where an SM has one block", "", 0.66, (0.002, 1)
+        "How far `contention` falls toward 1 where an SM has one block", "", 0.66, (0.002, 1)
     )
     reusable: Array = share("Share of the misses that a large enough cache would save", 0.4)
     reuse_spread: Array = fitted(

@@ -63,7 +63,7 @@ def training_command(
     return f"{workload_command('llm', arguments)} {shlex.join(hardware_flags)}"
 
 
-def launch_command(model: Any, layout: Layout) -> str:
+def launch_command(model: Any, layout: Layout, weights_dtype: str | None = None) -> str:
     """The shell commands that start a planned deployment. Comments say what a flag cannot."""
     name = model_name(model)
     tp, pp, dp, ep = (layout[key] for key in ("tp", "pp", "dp", "ep"))
@@ -71,6 +71,7 @@ def launch_command(model: Any, layout: Layout) -> str:
     batch, lines = -(-layout["concurrency"] // dp), []
     if layout["dtype"] != "checkpoint" or name in BUILT_IN:
         precision = f" in {layout['dtype']}" * (layout["dtype"] != "checkpoint")
+        precision += f" with {weights_dtype} weights" * bool(weights_dtype)
         lines.append(f"# In place of {name!r}, name the model's checkpoint{precision}.")
     if layout["stack"] == "trtllm" and (together > 1 or layout["kv_dtype"] == "fp8"):
         settings = ["enable_attention_dp: true"] * (together > 1)

@@ -16,7 +16,7 @@ from diffperf.errors import InputError
 from diffperf.hardware.model import Hardware
 from diffperf.models.config import load_model
 from diffperf.models.layers import Model
-from diffperf.models.layout import divisors, expert_choices, tensor_choices
+from diffperf.models.layout import divisors, expert_choices
 from diffperf.models.step import Step
 from diffperf.plans.choices import NODE_GPUS, options, tensor_widths
 from diffperf.plans.front import Layout, front
@@ -30,7 +30,7 @@ _LENGTH_SPREAD = 0.2
 """Requests of exactly one length would move in waves, which real traffic does not."""
 _MOST_STAGES = 8
 _MOST_CLIENTS = 2048
-"""The doubling stops at this many clients for each replica."""
+"""The search stops at this many clients for each replica."""
 _LEAST_GAIN = 1.03
 """It also stops when throughput rises by less than this factor."""
 _REFINED = 3
@@ -71,14 +71,14 @@ def shapes_to_try(
 
 
 def with_prefill_pools(
-    model: Model, gpus: int, choices: Mapping[str, Any], fixed: Mapping[str, Any]
+    model: Model, gpus: int, domain: int, choices: Mapping[str, Any], fixed: Mapping[str, Any]
 ) -> Iterator[dict[str, Any]]:
     """The same replicas, with some of the GPUs given to a pool for prompts."""
     tp, pp, ep = choices["tp"], choices["pp"], choices["ep"]
     group = ep // math.gcd(ep, tp)  # The replicas that share one set of experts.
     group_gpus = group * tp * pp
     groups = gpus // group_gpus
-    prefill_tp = fixed.get("prefill_tp", max(x for x in tensor_choices(model) if x <= group_gpus))
+    prefill_tp = fixed.get("prefill_tp", max(tensor_widths(model, min(domain, group_gpus))))
     splits = {round(groups * parts / _POOL_SPLITS) for parts in range(1, _POOL_SPLITS)}
     for dp in options(fixed, "dp", [group * x for x in sorted(splits - {0, groups})]):
         if replicas := (gpus - dp * tp * pp) // prefill_tp:
@@ -138,7 +138,7 @@ class _Search:
             if best and now["tokens_per_second"] < _LEAST_GAIN * best["tokens_per_second"]:
                 return best
             best, each = now, each * 2
-        low, high = each // 2, each
+        low, high = each // 2, min(each, _MOST_CLIENTS)
         while refine and best and high - low > max(low // _RESOLUTION, 1):
             middle = (low + high) // 2
             if self.excess(now := run(middle * replicas)) <= 1:
@@ -220,7 +220,8 @@ def plan_serving(
     for name, least in (("prefill_replicas", 0), ("prefill_tp", 1)):
         if name in given:
             given[name] = whole_number(name, given[name], least, gpus)
-    shapes = list(shapes_to_try(read, gpus, int(hw.link.domain), given))
+    domain = int(hw.link.domain)
+    shapes = list(shapes_to_try(read, gpus, domain, given))
     if not shapes:
         raise InputError(
             f"no layout with the given tp, pp, dp and ep divides the model on {gpus} GPUs"
@@ -232,7 +233,7 @@ def plan_serving(
 
     leading = _leading(search, shapes, _precisions(hw, read, given))
     if disaggregated is not False and "prefill_replicas" not in given:
-        pools = [x for choices in leading for x in with_prefill_pools(read, gpus, choices, given)]
+        pools = [x for each in leading for x in with_prefill_pools(read, gpus, domain, each, given)]
         leading += sorted(pools, key=search.throughput, reverse=True)[:_REFINED]
     for choices in leading:
         search.climb(choices, refine=True)
