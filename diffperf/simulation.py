@@ -4,7 +4,6 @@ import functools
 import math
 from typing import Any, overload
 
-import equinox as eqx
 import jax
 import numpy as np
 
@@ -22,7 +21,7 @@ from diffperf.serving.server import require_fit, serve_step
 from diffperf.sim import network  # noqa: F401
 from diffperf.sim.compiling import inside_jit
 from diffperf.sim.dispatch import broadcasting, common_shape, evaluate
-from diffperf.sim.folding import constants, specialised
+from diffperf.sim.folding import called_specialised
 from diffperf.sim.result import Result
 from diffperf.sim.stages import as_stage, run_stage
 from diffperf.sim.timeline import ProgramResult
@@ -56,9 +55,9 @@ def simulate(hardware: Hardware, workload: Workload, *, smooth: bool = False) ->
 def simulate(hardware: Hardware, workload: Workload, *, smooth: bool = False) -> Result:
     """Simulate a kernel, a collective, a program or a model step.
 
-    Leaves of either argument may be arrays, which broadcast. Each kind of kernel is traced
-    once, and other sizes, shapes, programs and models reuse that trace. The call works under
-    `jax.jit`, `jax.vmap` and `jax.grad`.
+    Leaves of either argument may be arrays, which broadcast. The call works under `jax.jit`,
+    `jax.vmap` and `jax.grad`. Outside `jax.jit`, each kind of kernel is traced once, and other
+    sizes, shapes, programs and models reuse that trace.
 
     By default the value is stepped, with whole waves, stages and one tiling, and derivatives
     with respect to counts and capacities follow the trend of those steps. With `smooth=True`
@@ -119,26 +118,16 @@ def unchecked(work: Workload, hw: Hardware, smooth: bool) -> Result:
         return row_by_row(work, hw, smooth)
     if are_many(math.prod(shape)):
         return _over_many(rows, whole, smooth)
-    if inside_jit() and not traced(work):
-        return _for_fixed_work(work, hw, smooth)
+    # Dropping the code that a fixed workload never runs halves the time that XLA takes to compile.
+    # Under `jax.shard_map`, even constants belong to a device, and cannot be worked out ahead.
+    if inside_jit() and not traced(work) and not jax.sharding.get_abstract_mesh().manual_axes:
+        return called_specialised(evaluate, (work, hw), smooth)
     if inside_jit() or jax.default_backend() != "cpu":
         return _quick_to_run(work, hw, smooth)
     is_one = isinstance(work, Program) or (isinstance(work, Step) and not np.ndim(work.batch))
     if is_one and math.prod(shape) <= _FEW_DESIGNS and not _is_mapped((work, hw)):
         return evaluate(work, hw, smooth)  # Its kernels and its schedule are stages.
     return run_stage(_evaluate, rows, whole, smooth)
-
-
-def _for_fixed_work(work: Workload, hw: Hardware, smooth: bool) -> Result:
-    """Only the code that this workload runs goes into the caller's program, with the hardware's
-    fixed values worked in. That halves the time that XLA takes to compile it."""
-    varied, fixed = eqx.partition(hw, traced)
-    work, fixed = constants((work, fixed))
-
-    def run(varied: Hardware) -> Result:
-        return evaluate(work, eqx.combine(varied, fixed), smooth)
-
-    return specialised(run, varied)(varied)
 
 
 def _few_steps(work: Step, hw: Hardware) -> bool:

@@ -103,6 +103,22 @@ def test_a_callers_jit_gets_only_the_code_of_its_workload(h100):
     np.testing.assert_allclose(fixed(2e12), jax.value_and_grad(time)(2e12, work), rtol=1e-4)
 
 
+def test_under_jit_a_fixed_program_that_cannot_run_takes_for_ever(h100):
+    too_large = dp.TileKernel([dp.Slot("wait", "issue", delay=100)], 1, 1, shared_bytes=2**20)
+    assert jax.jit(lambda: dp.simulate(h100, too_large).time)() == np.inf
+    assert jax.eval_shape(lambda: dp.simulate(h100, dp.Program([too_large])).time).shape == ()
+
+
+def test_a_simulation_runs_under_shard_map(h100):
+    def time(bandwidth):
+        work = dp.Collective("all_reduce", 2**24, gpus=8)
+        return dp.simulate(h100.replace({"link.bandwidth": bandwidth}), work).time
+
+    mesh, rows, rates = jax.sharding.Mesh(jax.devices(), "i"), jax.P("i"), jnp.array([1e11, 4e11])
+    sharded = jax.jit(jax.shard_map(time, mesh=mesh, in_specs=rows, out_specs=rows))
+    np.testing.assert_allclose(sharded(rates), time(rates), rtol=1e-5)
+
+
 def test_other_lists_of_ops_compile_nothing(h100):
     dp.simulate(h100, random_program(3, 2))
     with compilations() as later:

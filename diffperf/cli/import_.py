@@ -21,8 +21,8 @@ def command(
             metavar="FILE...",
             readable=False,
             help="nccl-tests output, a PyTorch profiler trace, Nsight Compute's CSV, CUTLASS "
-            "profiler or NVBench output, an aiconfigurator table, or your own CSV or Parquet "
-            "table.",
+            "profiler, NVBench or Triton output, a serving benchmark's JSON, an aiconfigurator "
+            "table, or your own CSV or Parquet table.",
         ),
     ],
     out: Annotated[

@@ -9,7 +9,7 @@ import numpy as np
 
 from diffperf.design.mix import Mix, Outcome
 from diffperf.hardware.model import Hardware
-from diffperf.sim.folding import constants, specialised
+from diffperf.sim.folding import Packed, constants, packed, specialised, unpacked
 
 
 class FixedMix:
@@ -37,19 +37,10 @@ def fixed_mix(hardware: Hardware, mix: Mix, varying: Sequence[bool] = ()) -> Fix
     """The mix's `varying` leaves are given to `run` as a list. Equal studies share their code."""
     own, tree = jax.tree.flatten((mix, hardware))
     marks = [*varying, *[False] * (len(own) - len(varying))]
-    arrays = (None if varies else np.asarray(x) for x, varies in zip(own, marks, strict=True))
-    return _fixed_mix(
-        tree, tuple(x if x is None else (x.tobytes(), x.dtype, x.shape) for x in arrays)
-    )
+    return _fixed_mix(tree, packed(own, marks))
 
 
 @functools.lru_cache(32)
-def _fixed_mix(tree: Any, packed: tuple[Any, ...]) -> FixedMix:
-    def filled(varied: Sequence[Any]) -> Any:
-        given = iter(varied)
-        leaves = (
-            constants(np.frombuffer(*x[:2]).reshape(x[2])) if x else next(given) for x in packed
-        )
-        return tree.unflatten(leaves)
-
-    return FixedMix(filled([0.0] * packed.count(None))[1], lambda varied: filled(varied)[0])
+def _fixed_mix(tree: Any, fixed: Packed) -> FixedMix:
+    _, hardware = tree.unflatten(unpacked(fixed, [0.0] * fixed.count(None)))
+    return FixedMix(hardware, lambda varied: tree.unflatten(unpacked(fixed, varied))[0])

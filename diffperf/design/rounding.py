@@ -23,7 +23,7 @@ BATCH = 32
 
 _MOVES = (0.01, 0.5)  # The range of a move's size, as a share of the parameter's range.
 _EXTRA_MOVES = 0.7  # The parameters that move besides the first, on average.
-_MOVED_ODDS = 0.05  # How much less often a parameter that has just moved is the one to pay.
+_MOVED_ODDS = 0.05  # Multiplies the odds that a parameter pays, if it has just moved.
 _SPENDING = 0.8  # The chance that a trial spends the area that its move has freed.
 _BISECTIONS = 22
 _TIGHT = 0.95  # A design that uses this much of its area budget is limited by it.

@@ -39,12 +39,14 @@ FIGURES = (
     "cost_usd",
 )
 _CHECKED_ROWS = 10**5
-_FEW_ROWS, _FEW_SERVERS = 2**16, 2**10
+_FEW_ROWS = 2**16
 """NumPy finishes a sweep of this many rows in about the time that XLA takes to compile it."""
+_FEW_SERVING_ROWS = 2**10
+"""The same limit for a sweep with a server, each of whose rows steps through many requests."""
 
 
 class _Row(NamedTuple):
-    """What a row of a sweep works out. It is hashable, so that equal sweeps share their code."""
+    """What all rows of a sweep have in common. It is hashable, so equal sweeps share their code."""
 
     mix: FixedMix
     names: tuple[str, ...]
@@ -118,7 +120,7 @@ class Runner:
             }
             if row is None or len(changes) < len(columns):
                 row, varied = self._row(padded)
-            few = _FEW_SERVERS if row.serves else _FEW_ROWS
+            few = _FEW_SERVING_ROWS if row.serves else _FEW_ROWS
             simulate = _in_numpy if plan.rows <= few and jax.device_count() == 1 else compiled
             started = first, columns, simulate(row, self._chunk, base, changes, varied)
             first += self._chunk

@@ -1,4 +1,4 @@
-"""The one list of kernel families. Tables, fits, commands and study files all read it."""
+"""The kinds of kernel. Tables, fits, commands and study files all read this list."""
 
 from diffperf.kernels.attention import Attention
 from diffperf.kernels.base import Kernel

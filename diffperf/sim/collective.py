@@ -25,8 +25,8 @@ class Collective(Workload):
     low-latency all-reduce of serving stacks, which leaves to NCCL whatever NCCL does faster.
 
     The fastest algorithm and protocol are used unless `algorithm` (ring, tree, switch) or
-    `protocol` (ll, ll128, simple) forces one. `dtype` matters only to the switch, which does
-    not reduce types narrower than 16 bits.
+    `protocol` (ll, ll128, simple) forces one. `dtype` matters only to reductions of types
+    narrower than 16 bits, which take longer and which the switch does not do.
     """
 
     op_code: Array

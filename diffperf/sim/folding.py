@@ -5,7 +5,9 @@ has every variant of every kernel and picks among them with `where`, so most of 
 dead or constant. This works that part out in NumPy, before JAX differentiates or XLA compiles.
 """
 
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Callable, Hashable, Sequence
+from itertools import compress
 from typing import Any
 
 import jax
@@ -14,6 +16,9 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxpr_as_fun
 from jax.interpreters import partial_eval
 
 from diffperf.sim.numpy_rules import ELEMENTWISE, numpy_rule
+
+Packed = tuple[tuple[bytes, Any, tuple[int, ...]] | None, ...]
+"""Leaves in a form that can be hashed: the bytes, type and shape of each, or None if it varies."""
 
 _NEUTRAL = {"add": 0, "add_any": 0, "mul": 1, "and": True, "or": False}
 _NEUTRAL_ON_THE_RIGHT = {"sub": 0, "div": 1}
@@ -33,8 +38,38 @@ def specialised(function: Callable[..., Any], *examples: Any) -> Callable[..., A
     return lambda *arguments: jax.tree.unflatten(tree, run(*jax.tree.leaves(arguments)))
 
 
+def called_specialised(function: Callable[..., Any], arguments: Any, *static: Hashable) -> Any:
+    """`function(*arguments, *static)`, specialised to the leaves that are not traced.
+
+    Calls in which those leaves are equal share one trace.
+    """
+    leaves, tree = jax.tree.flatten(arguments)
+    varies = [not _is_known(leaf) for leaf in leaves]
+    return _jitted(function, tree, packed(leaves, varies), static)(list(compress(leaves, varies)))
+
+
+@functools.lru_cache(64)
+def _jitted(function: Callable[..., Any], tree: Any, fixed: Packed, static: Any) -> Any:
+    def run(varied: list[Any]) -> Any:
+        return function(*tree.unflatten(unpacked(fixed, varied)), *static)
+
+    return jax.jit(lambda varied: specialised(run, varied)(varied))
+
+
+def packed(leaves: Sequence[Any], varies: Sequence[bool]) -> Packed:
+    arrays = (None if flag else np.asarray(x) for x, flag in zip(leaves, varies, strict=True))
+    return tuple(x if x is None else (x.tobytes(), x.dtype, x.shape) for x in arrays)
+
+
+def unpacked(fixed: Packed, varied: Sequence[Any]) -> list[Any]:
+    """All the leaves again, with `varied` in the places of those that vary."""
+    given = iter(varied)
+    return [constants(np.frombuffer(*x[:2]).reshape(x[2])) if x else next(given) for x in fixed]
+
+
 def constants(tree: Any) -> Any:
-    """The same values in NumPy. Single numbers are its scalars, which `+=` cannot change."""
+    """The same values in NumPy. A single number becomes a scalar, so that a model's `+=` cannot
+    change it in place."""
     return jax.tree.map(lambda leaf: np.asarray(leaf)[()], tree)
 
 
@@ -71,7 +106,7 @@ def _equation(equation: JaxprEqn, inputs: list[Any], seen: dict[Any, Any]) -> Se
     if known and (result := in_numpy(equation, inputs)) is not None:
         return [result]
     if known:
-        with jax.ensure_compile_time_eval():
+        with jax.ensure_compile_time_eval(), jax.transfer_guard("allow"):
             return [np.asarray(x) for x in bind(equation, inputs)]
     if name == "scan":
         return _scan(equation, inputs)

@@ -46,7 +46,7 @@ def interpreted(closed: ClosedJaxpr) -> Interpreter | None:
 
 
 def mostly_interpreted(closed: ClosedJaxpr) -> Interpreter:
-    """The same for any jaxpr: XLA runs the operations that NumPy lacks, each by itself."""
+    """Like `interpreted`, but XLA runs each operation that NumPy lacks, so any jaxpr will do."""
     return _interpreter(closed, _compiled_alone)
 
 
