@@ -20,7 +20,7 @@ from diffperf.models.layout import divisors, expert_choices
 from diffperf.models.step import Step
 from diffperf.plans.choices import NODE_GPUS, options, tensor_widths
 from diffperf.plans.front import Layout, front
-from diffperf.serving.server import Server
+from diffperf.serving.server import Server, SteadyState
 from diffperf.serving.traffic import serve
 from diffperf.units import format_quantity, parse_quantity
 from diffperf.workload import size
@@ -98,6 +98,8 @@ class _Search:
     ):
         self.hw, self.model, self.gpus, self.limits, self.given = hw, model, gpus, limits, given
         self.tried: list[Layout] = []
+        self._runs: dict[tuple[Any, ...], SteadyState] = {}
+        """Kept by layout and clients, since refining a layout climbs through the same ones."""
 
     def excess(self, layout: Layout) -> float:
         """The largest ratio of a latency to its limit. Above 1, the layout breaks that limit."""
@@ -118,16 +120,18 @@ class _Search:
     def climb(self, choices: Mapping[str, Any], refine: bool = False) -> Layout | None:
         """A layout at its best concurrency, or None if it does not fit or meet the limits."""
         step = self.step(choices)
-        server, replicas = Server(step, self.hw), int(step.dp)
+        server, replicas, described = Server(step, self.hw), int(step.dp), _described(step)
         if not server.fits:
             return None
 
         def run(clients: int) -> Layout:
-            ttft, tpot, tokens, bottleneck = server.closed_loop(clients)
+            if (key := (*described.values(), clients)) not in self._runs:
+                self._runs[key] = server.closed_loop(clients)
+            ttft, tpot, tokens, bottleneck = self._runs[key]
             figures: Layout = {"ttft_s": ttft, "tpot_s": tpot, "tokens_per_second": tokens}
             figures["tokens_per_second_per_gpu"] = tokens / self.gpus
             figures["bottleneck"] = bottleneck
-            self.tried.append(_described(step) | {"concurrency": clients} | figures)
+            self.tried.append(described | {"concurrency": clients} | figures)
             return self.tried[-1]
 
         if "concurrency" in self.given:

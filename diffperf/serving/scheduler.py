@@ -118,8 +118,9 @@ class Record(NamedTuple):
 
 def _between(knots: Sequence[float], size: float) -> tuple[int, float]:
     """The knot below a size, and how far the size lies towards the next, as in `grid.spread`."""
-    low = min(max(bisect.bisect_right(knots, size) - 1, 0), len(knots) - 2)
-    return low, max((size - knots[low]) / (knots[low + 1] - knots[low]), 0)
+    low = bisect.bisect_right(knots, size, 1, len(knots) - 1) - 1
+    share = (size - knots[low]) / (knots[low + 1] - knots[low])
+    return low, share if share > 0 else 0
 
 
 def _curve(costs: np.ndarray, part: str) -> Callable[..., float]:
@@ -244,6 +245,8 @@ class _Server:
 
     def _prompts(self, may_admit: bool) -> list[tuple[int, float, float]]:
         """The next step's chunks: a request, its new tokens, and those before them."""
+        if not (self.prefilling or self.waiting):
+            return []
         rules, chosen = self.rules, []
         left = rules.budget * rules.width - rules.mixes * len(self.decoding) * rules.queries
 
@@ -298,8 +301,9 @@ class _Server:
         seconds += cost["own"](own) + cost["shared"](shared) + cost["head"](sampled)
         launch = host.prompt_launch if chunks else host.decode_launch
         requests = decodes + len(chunks)
-        total = max(seconds, launch) + host.step + host.sequence * requests / rules.width
-        return total, own, shared, sampled, batch, length, requests, bool(chunks), launch > seconds
+        waits = launch > seconds
+        total = (launch if waits else seconds) + host.step + host.sequence * requests / rules.width
+        return total, own, shared, sampled, batch, length, requests, bool(chunks), waits
 
     def _advance(self, count: int, step: tuple[float, ...], decodes: int) -> None:
         """Run `count` like steps, and finish the requests that end with them."""
@@ -323,11 +327,15 @@ class _Server:
         count = self.endings[0][0] - self.tick
         if (growth := self._growth()) and decodes > 1:
             count = min(count, int((rules.room - self.used) / growth))
+        step = None
         if self.coming and not self.waiting:
-            until = (self.coming[0][0] - self.now) / self._step([], decodes, 0)[0]
+            step = self._step([], decodes, 0)
+            until = (self.coming[0][0] - self.now) / step[0]
             count = min(count, math.ceil(until) + rules.overlaps)
         count = max(count, 1)
-        self._advance(count, self._step([], decodes, (count - 1) / 2 * rules.gain), decodes)
+        if step is None or count > 1:
+            step = self._step([], decodes, (count - 1) / 2 * rules.gain)
+        self._advance(count, step, decodes)
 
     def run(self) -> Record:
         while self.unfinished:
