@@ -105,12 +105,16 @@ def read(wheel: zipfile.ZipFile, folder: str, file: str) -> Table:
 
 
 def _in_formats(arrow: pa.Table, source: Source) -> pa.Table:
-    """The rows whose weights are stored in one of the source's `dtypes`."""
+    """The rows whose weights are stored in one of the source's `dtypes`.
+
+    Narrower weights under fp8 inputs are left out: `calibration.mixed_formats` is their test.
+    """
     if not source.dtypes:
         return arrow
     stored = arrow["dtype"]
     if "weights_dtype" in arrow.column_names:
-        stored = pc.coalesce(arrow["weights_dtype"], stored)
+        arrow = arrow.filter(pc.field("weights_dtype").is_null() | (pc.field("dtype") == "bf16"))
+        stored = pc.coalesce(arrow["weights_dtype"], arrow["dtype"])
     return arrow.filter(pc.is_in(stored, pa.array(source.dtypes)))
 
 

@@ -203,6 +203,10 @@ EXPERTS |= {"moe_tp_size": 1, "moe_ep_size": 4, "moe_dtype": "fp8"}
             {"dtype": "bf16", "weights_dtype": "int4", "quantize_input": False, "timer": "events"},
         ),
         (
+            collected("gemm", gemm_dtype="w4a8_mxfp4_mxfp8", m=1, n=2, k=3),
+            {"dtype": "fp8", "weights_dtype": "mxfp4", "quantize_input": True},
+        ),
+        (
             collected("mla_generation", **CACHED_LATENT, isl=1, step=511),
             {"op": "latent_attention", "q_len": 1, "kv_len": 512, "heads": 8, "kv_dtype": "fp8"},
         ),

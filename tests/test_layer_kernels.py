@@ -47,6 +47,23 @@ def test_narrow_weights_help_decode_and_not_prefill_on_a_gpu_without_their_preci
     assert np.all(prefill[1:] > 0.95 * prefill[0])
 
 
+def test_only_tensor_cores_with_fp4_take_mxfp4_weights_without_unpacking():
+    b200, work = dp.load_hardware("b200"), dp.Gemm(8192, 8192, 8192, "fp8", weights_dtype="mxfp4")
+
+    def issuing(hw, work):
+        return dp.simulate(hw, work).counters["issue_utilisation"]
+
+    assert issuing(b200, work) < 0.01
+    assert issuing(b200.replace({"sm.fp4_ratio": 0}), work) > 0.1
+    assert issuing(b200, dp.Gemm(8192, 8192, 8192, "fp8", weights_dtype="int4")) > 0.1
+
+
+def test_experts_in_mxfp4_run_at_about_the_rate_of_fp8_on_b200():
+    work = dp.Moe(8192, 4096, 4096, 32, 4, "fp8", weights_dtype=["fp8", "mxfp4"])
+    fp8, mxfp4 = time(dp.load_hardware("b200"), work)
+    assert 0.8 * fp8 < mxfp4 < 1.02 * fp8
+
+
 def test_block_scales_reach_about_deepgemms_published_rate(h100):
     """Its README has up to 1,550 TFLOP/s on H800."""
     work = dp.Gemm(4096, 7168, 16384, "fp8_block")

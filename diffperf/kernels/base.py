@@ -177,6 +177,16 @@ def weight_bytes(weights_code: Any, dtype_code: Any) -> Any:
     return xp.where(weights_code == dtype_code, bytes_of(dtype_code), with_scales)
 
 
+def widens(hw: Hardware, weights_code: Any, dtype_code: Any) -> Any:
+    """Whether the warps must unpack the weights to the product's precision.
+
+    Tensor cores that have fp4 multiply MXFP4 weights by fp8 inputs as they are (PTX's `mxf8f6f4`).
+    """
+    mixed = (weights_code == DTYPES.index("mxfp4")) & (dtype_code == DTYPES.index("fp8"))
+    narrower = weight_bytes(weights_code, dtype_code) < bytes_of(dtype_code)
+    return narrower & ~(mixed & (hw.sm.fp4_ratio > 0))
+
+
 def at_its_clock(work: Kernel, hw: Hardware) -> Hardware:
     """The GPU at the kernel's locked clocks, if it has any."""
     clock = jnp.where(work.sm_clock_mhz > 0, work.sm_clock_mhz * _MHZ, hw.sm.clock)

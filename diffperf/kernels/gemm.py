@@ -24,6 +24,7 @@ from diffperf.kernels.base import (
     TypedKernel,
     bytes_of,
     weight_bytes,
+    widens,
 )
 from diffperf.kernels.elementwise import Stream, helpers
 from diffperf.kernels.tiled_traffic import panel_miss
@@ -242,7 +243,7 @@ def _product(work: Gemm, hw: Hardware, width: Array, casts: Array) -> tuple[Prod
         threads=work.warps * sm.WARP,
         step_bytes=jnp.where(work.tile_k > 0, work.tile_k * width, tiling.STEP_BYTES),
         stored=stored / width,
-        widens=stored < width,
+        widens=widens(hw, work.weights_dtype_code, work.dtype_code),
     )
     return product, jnp.where(rotates, copies, 1)
 

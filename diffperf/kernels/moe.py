@@ -21,6 +21,7 @@ from diffperf.kernels.base import (
     Run,
     TypedKernel,
     weight_bytes,
+    widens,
 )
 from diffperf.kernels.elementwise import Stream, helpers
 from diffperf.kernels.expert_load import busiest_rank
@@ -169,10 +170,8 @@ class _Load(NamedTuple):
     miss: Array
     """The share of the activations that is not in L2."""
     weight_miss: Array
-
-    @property
-    def widens(self) -> Array:
-        return self.stored < self.element
+    widens: Array
+    """Whether the kernels unpack the weights before they multiply them."""
 
 
 def _load(work: Moe, hw: Hardware, smooth: bool) -> _Load:
@@ -196,8 +195,11 @@ def _load(work: Moe, hw: Hardware, smooth: bool) -> _Load:
     each += padding * (1 - 1 / active)
     # The kernels that widen size their tiles as if every pick were of this rank's experts.
     supposed = smaller(work.tokens * work.top_k * work.ep / work.experts, _WIDENING_TILE)
-    each = larger(each, (stored < element) * supposed)
-    return _Load(rows, active, uneven, each, width, up_width, element, stored, miss, weight_miss)
+    unpacks = widens(hw, work.weights_dtype_code, work.dtype_code)
+    each = larger(each, unpacks * supposed)
+    return _Load(
+        rows, active, uneven, each, width, up_width, element, stored, miss, weight_miss, unpacks
+    )
 
 
 def _products(work: Moe, hw: Hardware, load: _Load, smooth: bool) -> tuple[Any, ...]:

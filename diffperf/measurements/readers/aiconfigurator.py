@@ -18,7 +18,9 @@ from diffperf.sim.collective import COLLECTIVES
 # `float16` is how the collectors labelled bf16 before they renamed it.
 _DTYPES = {"bfloat16": "bf16", "float16": "bf16", "fp8": "fp8", "nvfp4": "fp4", "sq": "int8"}
 _DTYPES |= {"fp8_block": "fp8_block"}
-_WEIGHTS_ONLY = {"int4_wo": "int4", "int8_wo": "int8", "w4a16_mxfp4": "mxfp4"}
+_NARROW_WEIGHTS = {"int4_wo": "int4", "int8_wo": "int8", "w4a16_mxfp4": "mxfp4"}
+_NARROW_WEIGHTS |= {"w4a8_mxfp4_mxfp8": "mxfp4"}
+_THEIR_INPUTS = dict.fromkeys(_NARROW_WEIGHTS, "bf16") | {"w4a8_mxfp4_mxfp8": "fp8"}
 _ELEMENT_BYTES = {"half": 2, "bfloat16": 2, "float16": 2, "int8": 1}
 _COLLECTIVES = {op: op for op in COLLECTIVES} | {"alltoall": "all_to_all"}
 _MLA_HEAD, _MLA_LATENT = 128, 512
@@ -81,8 +83,8 @@ class _Rows:
 
 def _formats(rows: _Rows, name: str) -> dict[str, Any]:
     """The precision of a product, and that of its weights if any row's is another."""
-    dtype = rows.translate(name, _DTYPES | dict.fromkeys(_WEIGHTS_ONLY, "bf16"))
-    weights = rows.apply(name, lambda word: _WEIGHTS_ONLY.get(word, ""))
+    dtype = rows.translate(name, _DTYPES | _THEIR_INPUTS)
+    weights = rows.apply(name, lambda word: _NARROW_WEIGHTS.get(word, ""))
     if not (narrower := weights != "").any():
         return {"dtype": dtype}
     return {"dtype": dtype, "weights_dtype": pa.array(weights, mask=~narrower)}
