@@ -1,6 +1,7 @@
 """The manual: its examples print what it shows, its links work, and it names every export."""
 
 import ast
+import inspect
 import re
 import subprocess
 import sys
@@ -97,6 +98,13 @@ def test_every_public_name_loads_and_is_typed_and_documented():
     for name in dp.__all__:
         assert getattr(dp, name).__doc__, name
         assert f"`{name}`" in (ROOT / "docs" / "api.md").read_text()
+
+
+def test_public_modules_load_in_a_process_that_has_loaded_nothing_else():
+    modules = [name for name in dp.__all__ if inspect.ismodule(getattr(dp, name))]
+    assert "layers" in modules
+    for name in modules:
+        subprocess.run([sys.executable, "-c", f"from diffperf import {name}"], check=True)
 
 
 def test_help_does_not_import_the_slow_libraries():
