@@ -9,6 +9,7 @@ import io
 import itertools
 import zipfile
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -56,9 +57,10 @@ def _times(rows: pa.Table, block: dp.layers.LatentAttention, phase: str) -> Iter
         rank = dp.llm(model, phase=phase, dtype=dtype, kv_dtype=kv_dtype).rank()
         batch = Batch.of(Sequences(count, new, new + cached))
         parts = block.parts(_HIDDEN, _HEADS / heads, rank.decoding)
-        kernels = [op.work for part in parts for op in part.forward(rank, batch)]
-        models = (sum(run(h100, x).time for x in kernels) for run in (dp.simulate, dp.roofline))
-        yield np.array([ms * 1e-3, *models])
+        kernels: list[Any] = [op.work for part in parts for op in part.forward(rank, batch)]
+        simulated = np.sum([dp.simulate(h100, x).time for x in kernels], axis=0)
+        roofline = np.sum([dp.roofline(h100, x).time for x in kernels], axis=0)
+        yield np.array([ms * 1e-3, simulated, roofline])
 
 
 def main() -> None:
