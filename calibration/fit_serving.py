@@ -19,11 +19,13 @@ import diffperf as dp
 from calibration import serving_runs, whole_runs
 from calibration.reporting import markdown, percent, write_report
 from diffperf.fit.baseline import fitted_roofline
-from diffperf.fit.loop import Problem, Target, first_token_target, moving
+from diffperf.fit.loop import Problem
 from diffperf.fit.metrics import HELD_OUT
+from diffperf.fit.targets import Target, first_token_target, moving
 from diffperf.measurements.table import Table
 
 _STEPS = 24
+_KINDS = {"serve": "dense", "serve_experts": "experts"}
 _FITTED_ROWS = {"serve": 110, "serve_experts": 50}
 """The rows of each family that one GPU gives to the fit, drawn at random from its training groups.
 More do not change the values."""

@@ -18,8 +18,9 @@ import numpy as np
 from calibration import sources
 from diffperf.files import write_text
 from diffperf.fit.calibrate import BUNDLED_IMPORTANCE, Calibration, conclude
-from diffperf.fit.loop import Problem, Target, moving, targets_of
+from diffperf.fit.loop import Problem
 from diffperf.fit.metrics import held_out
+from diffperf.fit.targets import Target, moving, targets_of
 from diffperf.formats import HARDWARE
 from diffperf.hardware.files import FITS, load_hardware, shortest_float
 from diffperf.hardware.model import PARAMETERS, Hardware

@@ -16,7 +16,7 @@ import numpy as np
 import diffperf as dp
 from calibration import training_runs, whole_runs
 from calibration.reporting import markdown, percent, write_report
-from diffperf.fit.loop import Target
+from diffperf.fit.targets import Target
 from diffperf.measurements.demand import demand
 from diffperf.measurements.table import Table
 

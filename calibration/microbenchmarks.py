@@ -17,8 +17,9 @@ import numpy as np
 from calibration import curves
 from calibration.curves import Curve, hardware_of
 from calibration.reporting import markdown, percent, write_report
-from diffperf.fit.loop import Problem, Target
+from diffperf.fit.loop import Problem
 from diffperf.fit.rows import FITTED, pick
+from diffperf.fit.targets import Target
 from diffperf.hardware.files import load_hardware
 from diffperf.simulation import simulate
 

@@ -19,10 +19,11 @@ from diffperf.files import write_text
 from diffperf.fit import domain, uncertainty
 from diffperf.fit.baseline import fitted_roofline
 from diffperf.fit.carry import on_both, shift
-from diffperf.fit.loop import Problem, Target, moving
+from diffperf.fit.loop import Problem
 from diffperf.fit.metrics import held_out, metrics
 from diffperf.fit.predict import Prediction, predict
 from diffperf.fit.rows import FITTED, simulate_rows
+from diffperf.fit.targets import Target, moving
 from diffperf.hardware.files import FITS, load_hardware
 from diffperf.hardware.model import Hardware
 from diffperf.hardware.origin import FamilyFit

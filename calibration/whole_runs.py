@@ -6,11 +6,13 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from calibration.reporting import percent
-from diffperf.files import read_document, write_text
+from diffperf.documents import read_document
+from diffperf.files import write_text
 from diffperf.fit import domain
-from diffperf.fit.loop import Problem, Target, moving
+from diffperf.fit.loop import Problem
 from diffperf.fit.metrics import metrics
 from diffperf.fit.rows import FITTED
+from diffperf.fit.targets import Target, moving
 from diffperf.hardware.files import FITS, load_hardware
 from diffperf.hardware.model import PARAMETERS, Hardware
 from diffperf.hardware.origin import FamilyFit

@@ -10,7 +10,7 @@ from .errors import DiffperfWarning as DiffperfWarning
 from .errors import InputError as InputError
 from .fit.calibrate import calibrate as calibrate
 from .fit.predict import predict as predict
-from .fit.predict import speedup as speedup
+from .fit.speedup import speedup as speedup
 from .fit.validate import validate as validate
 from .frontends.trace import trace as trace
 from .hardware.area import area as area

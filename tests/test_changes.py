@@ -9,7 +9,7 @@ import pytest
 import diffperf as dp
 from diffperf.design.metrics import parse_limit
 from diffperf.design.sampling import Plan
-from diffperf.files import read_document
+from diffperf.documents import read_document
 from diffperf.hardware.model import PARAMETERS
 
 FAULTS = Path(__file__).parent / "files" / "faults"

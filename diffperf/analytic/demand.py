@@ -23,7 +23,7 @@ from diffperf.sim.framework import PLAIN
 from diffperf.workload import Workload
 
 
-class Demand(NamedTuple):
+class Totals(NamedTuple):
     flops: Array
     """By precision: the last axis has an entry for each of `COMPUTED`."""
     memory_bytes: Array
@@ -32,45 +32,45 @@ class Demand(NamedTuple):
     """What one GPU must send or receive."""
 
 
-def _kernel(dtype_code: ArrayLike, flops: ArrayLike, memory_bytes: Array) -> Demand:
+def _kernel(dtype_code: ArrayLike, flops: ArrayLike, memory_bytes: Array) -> Totals:
     by_dtype = jax.nn.one_hot(jnp.asarray(dtype_code, int), len(COMPUTED))
-    return Demand(jnp.asarray(flops)[..., None] * by_dtype, memory_bytes, 0 * memory_bytes)
+    return Totals(jnp.asarray(flops)[..., None] * by_dtype, memory_bytes, 0 * memory_bytes)
 
 
 @functools.singledispatch
-def demand(work: Workload) -> Demand:
+def demand(work: Workload) -> Totals:
     """Traceable. Sizes that are arrays give arrays, and a program gives its totals."""
     raise InputError(f"cannot count a {type(work).__name__}; pass a workload such as dp.Gemm")
 
 
 @demand.register
-def _of_kernel(work: Kernel) -> Demand:
+def _of_kernel(work: Kernel) -> Totals:
     least = work.demand()
     return _kernel(least.dtype_code, least.flops, jnp.asarray(least.memory_bytes))
 
 
-def _links_only(link_bytes: Array) -> Demand:
+def _links_only(link_bytes: Array) -> Totals:
     return _kernel(0, 0 * link_bytes, 0 * link_bytes)._replace(link_bytes=link_bytes)
 
 
 @demand.register
-def _collective(work: Collective) -> Demand:
+def _collective(work: Collective) -> Totals:
     sends_all = (work.op_code == COLLECTIVES.index("send_recv")) & (work.gpus > 1)
     return _links_only(work.bytes * jnp.where(sends_all, 1, 1 - 1 / work.gpus))
 
 
 @demand.register
-def _dispatch(work: Dispatch) -> Demand:
+def _dispatch(work: Dispatch) -> Totals:
     return _links_only(jnp.asarray(work.link_bytes()))
 
 
 @demand.register
-def _pause(work: Pause) -> Demand:
+def _pause(work: Pause) -> Totals:
     return _links_only(jnp.zeros_like(work.seconds))
 
 
 @demand.register
-def _program(work: Program) -> Demand:
+def _program(work: Program) -> Totals:
     tables = [demand(table) for table in work.tables]
     starts = np.cumsum([0, *(len(table.memory_bytes) for table in tables)])
     # One row for each row of the tables, and then one for each block as it is summed.
@@ -80,8 +80,8 @@ def _program(work: Program) -> Demand:
         factors = np.array([getattr(PLAIN, name, 1) for name in block.factors])
         runs_here = repeats * ~np.array(block.remote) * factors
         runs = jnp.zeros_like(rows.memory_bytes).at[np.array(places)].add(runs_here)
-        rows = Demand(*(jnp.concatenate([x, _total(runs, x)[None]]) for x in rows))
-    return Demand(*(x[-1] for x in rows))
+        rows = Totals(*(jnp.concatenate([x, _total(runs, x)[None]]) for x in rows))
+    return Totals(*(x[-1] for x in rows))
 
 
 def _total(runs: Array, rows: Array) -> Array:
@@ -89,10 +89,10 @@ def _total(runs: Array, rows: Array) -> Array:
 
 
 @demand.register
-def _step(work: Step) -> Demand:
+def _step(work: Step) -> Totals:
     """One GPU of the last pipeline stage, with software that adds nothing."""
 
-    def one(step: Step, *_: object) -> Demand:
+    def one(step: Step, *_: object) -> Totals:
         if step.phase == "train":
             return demand(training_program(step, step.rank()))
         if step.phase == "serve":  # A decode step, with its share of the prompts.
@@ -100,7 +100,7 @@ def _step(work: Step) -> Demand:
             prompts = step.batch / step.output_tokens
             decode = one(step.replace(phase="decode", context=mean_context))
             prefill = one(step.replace(phase="prefill", batch=1.0, microbatch=1.0))
-            return Demand(*(x + prompts * y for x, y in zip(decode, prefill, strict=True)))
+            return Totals(*(x + prompts * y for x, y in zip(decode, prefill, strict=True)))
         return demand(inference_program(step, step.rank()))
 
     return broadcasting(one)(work, None, False)

@@ -57,7 +57,7 @@ def command(
     import numpy as np
 
     from diffperf.fit.domain import trust_in
-    from diffperf.fit.predict import Speedup, speedup
+    from diffperf.fit.speedup import Speedup, speedup
     from diffperf.report.chrome import save_trace
     from diffperf.report.engines import plot_engines
     from diffperf.report.figures import save_figure

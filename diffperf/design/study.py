@@ -14,8 +14,9 @@ from diffperf.design.optimize import optimize
 from diffperf.design.sampling import AXIS_KEYS
 from diffperf.design.search import Optimum
 from diffperf.design.sweep import Sweep, sweep
+from diffperf.documents import read_document
 from diffperf.errors import InputError, unknown
-from diffperf.files import PathLike, read_document
+from diffperf.files import PathLike
 from diffperf.hardware.files import load_hardware
 from diffperf.hardware.model import PARAMETERS, Hardware
 from diffperf.units import parse_quantity

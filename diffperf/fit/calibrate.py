@@ -12,9 +12,10 @@ from diffperf.files import PathLike
 from diffperf.fit import domain, uncertainty
 from diffperf.fit.choices import TILE_CHOICES, better_choices, with_choices
 from diffperf.fit.inputs import measured_table
-from diffperf.fit.loop import Problem, Progress, Target, first_token_target, moving, targets_of
+from diffperf.fit.loop import Problem, Progress
 from diffperf.fit.metrics import HELD_OUT, held_out
 from diffperf.fit.rows import FITTED, fitted_values
+from diffperf.fit.targets import Target, first_token_target, moving, targets_of
 from diffperf.fit.validate import Validation, score
 from diffperf.hardware.files import load_hardware
 from diffperf.hardware.model import PARAMETERS, Hardware, parameter

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from diffperf.fit import loss
-from diffperf.fit.loop import Target
 from diffperf.fit.rows import CHUNK
+from diffperf.fit.targets import Target
 from diffperf.hardware.model import PARAMETERS
 
 TILE_CHOICES = {path: spec.choices for path, spec in PARAMETERS.items() if spec.choices}

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from diffperf.documents import read_document
 from diffperf.dtypes import BYTES
-from diffperf.files import read_document
 from diffperf.hardware.files import FITS
 from diffperf.hardware.model import Hardware
 from diffperf.hardware.origin import FamilyFit

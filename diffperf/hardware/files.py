@@ -15,8 +15,9 @@ import pydantic
 from jax.typing import ArrayLike
 
 from diffperf import formats
+from diffperf.documents import read_document
 from diffperf.errors import InputError, unknown
-from diffperf.files import PathLike, expand, read_document, write_text
+from diffperf.files import PathLike, expand, write_text
 from diffperf.hardware.changes import resolve
 from diffperf.hardware.model import PARAMETERS, Hardware, parameter
 from diffperf.hardware.origin import Origin

@@ -13,7 +13,7 @@ from diffperf.models.step import Step
 from diffperf.sim.experts import Dispatch
 
 
-class Demand(NamedTuple):
+class RowDemand(NamedTuple):
     flops: np.ndarray
     memory_bytes: np.ndarray
     """The inputs and outputs, each counted once."""
@@ -32,7 +32,7 @@ def _of_run(step: Step) -> tuple[float, float]:
     return sequence_flops(step) / (step.tp * step.pp), blocks_by_kind @ dense_bytes / step.pp
 
 
-def demand(table: Table) -> Demand:
+def demand(table: Table) -> RowDemand:
     flops, memory, link = np.zeros((3, len(table)))
     for (rows, work), (_, columns) in zip(table.workloads(), table.columns(), strict=True):
         if isinstance(work, Step):
@@ -45,4 +45,4 @@ def demand(table: Table) -> Demand:
             link[rows] = jax.tree.map(np.float64, work).link_bytes()
         else:
             link[rows] = columns["bytes"] * (1 - 1 / columns["gpus"])
-    return Demand(flops, memory, link)
+    return RowDemand(flops, memory, link)

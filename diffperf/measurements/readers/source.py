@@ -11,8 +11,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, cast
 
+from diffperf.documents import decode
 from diffperf.errors import InputError
-from diffperf.files import PathLike, decode, expand, note_input
+from diffperf.files import PathLike, expand, note_input
 from diffperf.measurements.readers import limits
 
 _BLOCK = limits.MAX_LINE_BYTES

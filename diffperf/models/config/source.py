@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from diffperf.documents import read_document
 from diffperf.errors import InputError, unknown
-from diffperf.files import read_document
 
 _SIDECAR = "hf_quant_config.json"
 """NVIDIA's checkpoints state their quantisation in this file, beside config.json."""
