@@ -135,6 +135,30 @@ def _picks(runs: Runs, errors: np.ndarray, limits: Callable[..., np.ndarray]) ->
             yield in_time and real_rate[pick] >= _LEAST_THROUGHPUT * best
 
 
+def _pick_lines(every: list[Runs], errors: list[np.ndarray]) -> Iterator[list[object]]:
+    for label, limits in {"5 to 100 ms": _round_limits, "The runs' quartiles": _quartiles}.items():
+        good: dict[str, list[bool]] = {kind: [] for kind in (*_KINDS.values(), "all")}
+        for runs, own in zip(every, errors, strict=True):
+            for pick in _picks(runs, own, limits):
+                good[_KINDS[runs.family]].append(pick)
+                good["all"].append(pick)
+        yield from ([label, kind, len(x), percent(float(np.mean(x)))] for kind, x in good.items())
+
+
+def _repeat_line(every: list[Runs], family: str) -> list[object]:
+    """How well one measurement of a configuration predicts another of the same."""
+    names = ("name", "stack", "dtype", "input_tokens", "output_tokens", "concurrency")
+    times = defaultdict(list)
+    for runs in (x for x in every if x.family == family):
+        layout = (np.nan_to_num(runs.table.numbers(x), nan=1) for x in ("tp", "dp", "ep"))
+        for time, *key in zip(runs.table.time, *map(runs.column, names), *layout, strict=True):
+            times[runs.gpu, *key].append(time)
+    pairs = np.array([x for each in times.values() for x in itertools.permutations(each, 2)])
+    repeated = sum(len(each) > 1 for each in times.values())
+    widest = f"{(pairs[:, 0] / pairs[:, 1]).max():.1f}x"
+    return [_KINDS[family], repeated, *whole_runs.errors(*pairs.T), widest]
+
+
 def _throughput(every: list[Runs], values: np.ndarray) -> list[object]:
     parts = []
     for runs in every:
@@ -205,7 +229,7 @@ def main() -> None:
         unseen = own[:, runs.held_out]
         inside = (fit.interval[0] <= -unseen[0]) & (-unseen[0] <= fit.interval[1])
         roofline = whole_runs.errors(fitted_roofline(runs.target.hardware, known, test), test.time)
-        kind = "dense" if runs.family == "serve" else "experts"
+        kind = _KINDS[runs.family]
         lines.append([f"{runs.gpu}, {kind}", *_cells(unseen), percent(inside.mean()), roofline[0]])
     whole_runs.ship(whole_runs.named(values), records)
     lines += _pooled_lines(every, errors)
@@ -213,10 +237,6 @@ def main() -> None:
     dense = {runs.gpu: runs for runs in every if runs.family == "serve"}
     blind = _solve([dense["h100"], dense["h200"]])
     b200 = dense["b200"].errors(blind, np.arange(len(dense["b200"].table)))
-    picks = []
-    for label, limits in {"5 to 100 ms": _round_limits, "The runs' quartiles": _quartiles}.items():
-        good = [x for each in zip(every, errors, strict=True) for x in _picks(*each, limits)]
-        picks.append([label, len(good), percent(float(np.mean(good)))])
     header = ["Runs", "Per token, mean", "Median", "First token, median"]
     write_report(
         "serving",
@@ -246,7 +266,14 @@ def main() -> None:
         "A pick is good if it measured at most 20% over the limit, and has 90% of the best "
         "throughput that meets it. A quartile lies on or beside a measured run, so that the "
         "slightest error excludes that run.",
-        markdown(["Limits", "Cases", "Good picks"], picks),
+        markdown(["Limits", "Models", "Cases", "Good picks"], list(_pick_lines(every, errors))),
+        "Some configurations were measured more than once, with other versions of the stack or "
+        "with settings that the tables do not state. Here one such run's time per token is taken "
+        "as the prediction of another's. Some pairs are one run that both sources list.",
+        markdown(
+            ["Models", "Configurations", "Mean error", "Median", "Widest pair"],
+            [_repeat_line(every, family) for family in _KINDS],
+        ),
         markdown(["Parameter", "Value", "Prior"], whole_runs.value_rows(whole_runs.named(values))),
     )
 
