@@ -14,6 +14,7 @@ from diffperf.hardware.model import Hardware
 # Importing a model registers it with `evaluate`.
 from diffperf.kernels import families  # noqa: F401
 from diffperf.kernels.base import Kernel
+from diffperf.kernels.profile import Profile
 from diffperf.models.result import StepResult, row_by_row, run_step
 from diffperf.models.step import Step
 from diffperf.program import Program
@@ -37,6 +38,7 @@ _REMEDIES = {
     "tensor_memory": "use a smaller tile",
     "threads": "use fewer warps",
 }
+_PROFILED = "a profiled kernel", "profile a build of it with smaller blocks"
 _quick_to_run = jax.jit(evaluate, static_argnums=2)
 
 
@@ -103,9 +105,10 @@ def require_room(work: Workload, hw: Hardware) -> None:
             which = f" (number {room.argmin() + 1})" if room.size > 1 else ""
             need = f"{1 / room.min():.2f} times the" if room.min() else "more"
             than = "of" if room.min() else "than there are for it on"
+            what, advice = _PROFILED if isinstance(work, Profile) else ("a tile", remedy)
             raise InputError(
-                f"a tile{which} does not fit: one block needs {need} {name.replace('_', ' ')} "
-                f"{than} an SM of {hw.name}; {remedy}"
+                f"{what}{which} does not fit: one block needs {need} {name.replace('_', ' ')} "
+                f"{than} an SM of {hw.name}; {advice}"
             )
 
 

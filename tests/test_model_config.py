@@ -153,6 +153,7 @@ def test_latent_attention_caches_one_vector_a_token_on_every_rank():
         ({"mamba_d_state": 16}, "mamba_d_state"),
         ({"compress_ratios": [4]}, "compressed attention"),
         ({"layer_types": ["linear_attention"] * 32}, "linear_attention"),
+        ({"quantization": {"bits": 4, "group_size": 64}}, "quantisation .* is not modelled"),
         ({"quantization_config": {"quant_method": "hqq"}}, r"quantisation \(.*hqq"),
         ({"model_type": "t5", "is_encoder_decoder": True}, "t5 has an encoder"),
         ({"model_type": "bert"}, "'bert' is not modelled"),

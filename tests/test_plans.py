@@ -77,8 +77,14 @@ def test_replicas_that_share_experts_stay_together_where_tp_does_not_divide_ep()
     command = launch_command("model", layout | {"dtype": "checkpoint", "kv_dtype": "bf16"})
     assert "Run: 2 of these" in command
     assert "--tp-size 24 --dp-size 3" in command
-    narrow = launch_command("model", layout | {"dtype": "bf16", "kv_dtype": "bf16"}, "int4")
+    narrow = launch_command(
+        "model", layout | {"dtype": "bf16", "kv_dtype": "bf16"}, weights_dtype="int4"
+    )
     assert "checkpoint in bf16 with int4 weights" in narrow
+    drafting = launch_command(
+        "model", layout | {"dtype": "bf16", "kv_dtype": "bf16"}, draft_tokens=3
+    )
+    assert "speculative decoding that drafts 3 tokens" in drafting
 
 
 @pytest.mark.slow

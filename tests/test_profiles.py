@@ -94,6 +94,14 @@ def test_the_command_carries_times_and_keeps_observations(cli, table, tmp_path):
     assert [row["seen_ipc"] for row in rows] == ["0.4", "1.9"]
 
 
+def test_a_block_that_the_other_gpu_has_no_room_for_is_refused_with_its_row():
+    rows = [{"op": "kernel", **STREAM, "shared_bytes": x} for x in (0, 150_000)]
+    with pytest.raises(
+        dp.InputError, match=r"row 2: a profiled kernel does not fit.*shared memory"
+    ):
+        dp.predict(rows, "rtx4090")
+
+
 def test_a_row_without_a_time_cannot_be_carried(cli, table):
     table.write_text(table.read_text().replace("25000", ""))
     assert cli("predict", table, "--measured-on", "a100").refused("line 3", "there is no time")

@@ -93,3 +93,22 @@ def test_derivatives_match_finite_differences(clients, rate, price):
     )
     for name in ("tpot", "ttft", "running" if rate else "tokens_per_second"):
         assert getattr(predicted, name) == pytest.approx(getattr(real, name), rel=0.1), name
+
+
+@pytest.mark.parametrize("closed", [False, True])
+def test_lanes_give_the_mean_of_their_own_runs_and_its_derivatives(closed):
+    """Each request is listed three times in a row, so that each of three lanes gets all of them."""
+    random, costs = np.random.default_rng(0), costs_of(PRICES)
+    inputs, outputs = random.integers(2, 900, 80), random.integers(1, 200, 80)
+    arrivals = None if closed else np.arange(80) * 0.1
+    once, rules = (
+        Requests(inputs, outputs, 0 * inputs, arrivals),
+        RULES._replace(clients=8 * closed),
+    )
+    thrice = Requests._make(x if x is None else np.repeat(x, 3) for x in once)
+    one, by_cost, _ = differentiate_run(costs, LOAD, rules, once)
+    three, by_cost_of_three, _ = differentiate_run(costs, LOAD._replace(lanes=3), rules, thrice)
+    for name in ("ttft", "tpot", "tokens_per_second", "running", "busy"):
+        at = Figures._fields.index(name)
+        assert three[at] == pytest.approx(one[at])
+        np.testing.assert_allclose(by_cost_of_three[at] * costs, by_cost[at] * costs, 1e-5, 1e-9)

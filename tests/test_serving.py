@@ -6,6 +6,7 @@ import pytest
 
 import diffperf as dp
 from calibration import serving_runs
+from diffperf.design.mix import Mix
 from diffperf.fit.metrics import HELD_OUT
 
 FAULTS = Path(__file__).parent / "files" / "faults"
@@ -123,7 +124,8 @@ def test_requests_without_room_wait(closed_loop, cli):
 )
 @pytest.mark.slow
 def test_gradients_match_finite_differences(h100, load, names):
-    """A closed loop's time to first token jumps with the order of its requests, so is left out."""
+    """The time to first token jumps as requests regroup. Its own finite differences vary by 10%
+    with their step, and in a closed loop by more, so it is left out there."""
     step, paths = dp.serve("llama-3.1-8b", **CHAT, **load), ("dram.bandwidth", "sm.count")
 
     def figures(scales):
@@ -133,7 +135,8 @@ def test_gradients_match_finite_differences(h100, load, names):
 
     nudges = 0.08 * np.eye(2)
     real = np.transpose([(figures(1 + x) - figures(1 - x)) / 0.16 for x in nudges])
-    np.testing.assert_allclose(jax.jacrev(figures)(np.ones(2)), real, rtol=0.1)
+    for name, slopes, expected in zip(names, jax.jacrev(figures)(np.ones(2)), real, strict=True):
+        np.testing.assert_allclose(slopes, expected, rtol={"tpot": 0.1, "ttft": 0.2}[name])
 
 
 def test_the_command_has_the_fixed_keys_and_plots(cli, served, tmp_path):
@@ -168,6 +171,58 @@ def test_listed_requests_are_served_in_the_order_of_their_arrival(h100, cli, tmp
 
     path.write_text(path.read_text().replace("300", "900000"))
     assert cli("serve", "llama-3.1-8b", "--requests", path).refused("line 2", "can never fit")
+
+
+def test_every_listed_request_counts_on_several_replicas(h100):
+    columns = {"input_tokens": [100, 8000] * 20, "output_tokens": [10, 200] * 20}
+    requests = columns | {"arrival_s": 2.0 * np.arange(40)}  # So far apart that none meets another.
+    servers = (dp.serve("llama-3.1-8b", requests=requests, dp=x) for x in (1, 2, 64))
+    one, two, many = (jax.device_get(dp.simulate(h100, x)) for x in servers)
+    assert one.tokens_per_second == pytest.approx(4200 / 80, rel=0.02)
+    for name in ("tokens_per_second", "tpot", "ttft"):
+        assert getattr(two, name) == pytest.approx(getattr(one, name), rel=0.02)
+    assert many.tokens_per_second == pytest.approx(one.tokens_per_second, rel=0.01)
+    assert many.power < two.power < one.power
+    assert many.bottleneck == one.bottleneck == "dram"  # Idle time is no stall.
+    assert sum(many.stalls.values()) == pytest.approx(many.cycles, rel=0.01)
+
+
+def test_a_list_that_arrives_too_fast_is_overload(cli, served, tmp_path):
+    path, most = tmp_path / "requests.csv", served(rate=500).most_rate
+    for rate in (0.7 * most, 500):
+        rows = (f"{i / rate},1000,200" for i in range(1500))
+        path.write_text("\n".join(["arrival_s,input_tokens,output_tokens", *rows]))
+        run = cli("serve", "llama-3.1-8b", "--requests", path, "--json")
+        assert run.json["overloaded"] == ("overload" in run.err) == (rate > most)
+    assert run.json["most_rate"] == pytest.approx(most, rel=0.25)
+
+
+def test_a_study_does_not_take_overload_for_a_latency(h100):
+    server = dp.serve("llama-3.1-8b", **CHAT, rate=500)
+    assert Mix.of(server).run(h100).time == np.inf
+    with pytest.raises(dp.InputError, match=r"overload.*lower the rate"):
+        Mix.of(server).normalized(h100)
+
+
+def test_what_would_be_ignored_is_named(cli, tmp_path):
+    path = tmp_path / "requests.csv"
+    path.write_text("arrival_ms,input_tokens,output_tokens,cache_tokens\n0,900,10,800\n")
+    listed = "serve", "llama-3.1-8b", "--requests", path
+    err = cli(*listed, "--concurrency", 1, "--acceptance", 0.5).err
+    assert all(x in err for x in ("'arrival_ms'", "mean 'cached_tokens'", "--acceptance"))
+    assert cli(*listed, "--prefix-tokens", 800).refused("cached_tokens")
+    assert "--recompute: no effect" in cli("llm", "llama-3.1-8b", "--recompute").err
+
+
+def test_a_measured_run_is_carried_with_its_first_token(h100):
+    row = {"op": "serve", "model": "llama-3.1-8b", "concurrency": 8, "tpot_ms": 10, **CHAT}
+    rows = [row | {"ttft_ms": x} for x in (60, 900)]
+    same = dp.predict(rows, h100, measured_on=h100)
+    assert same.ttft == pytest.approx([0.06, 0.9])
+    busy_clients = same.tokens_per_second * (same.ttft + 199 * same.time) / 200  # Little's law.
+    assert np.all((busy_clients > 7.5) & (busy_clients <= 8))  # Some idle as the run ends.
+    faster = dp.predict(rows, h100.replace({"dram.bandwidth": 6e12}), measured_on=h100)
+    assert np.all(faster.tokens_per_second > 1.1 * same.tokens_per_second)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,14 @@ from diffperf.cli.common import (
     require_finite,
     say,
 )
-from diffperf.cli.options import DtypeOption, KvOption, ModelArgument, WeightsOption, option
+from diffperf.cli.options import (
+    DtypeOption,
+    KvOption,
+    ModelArgument,
+    WeightsOption,
+    option,
+    warn_of_unused,
+)
 from diffperf.errors import DiffperfWarning
 from diffperf.files import check_writable
 from diffperf.units import format_quantity
@@ -32,6 +39,7 @@ _PARTS = {
     "host": "waiting for the host",
     "hidden_communication": "hidden communication",
 }
+_OUTPUT_TOKENS = 256
 _SHOWN_OPS = 12
 _LEAST_PART = 1e-4
 """A part that takes a smaller share of the step is not printed."""
@@ -68,7 +76,9 @@ def command(
     shard_size: Annotated[int, option("Train: replicas in a group of hybrid sharding.")] = 8,
     interleave: Annotated[int, option("Train: chunks of layers on each stage.")] = 1,
     overlap: Annotated[bool, option("Train: run collectives beside kernels.")] = True,
-    output_tokens: Annotated[int, option("Serve: tokens that each request generates.")] = 256,
+    output_tokens: Annotated[
+        int, option("Serve: tokens that each request generates.")
+    ] = _OUTPUT_TOKENS,
     stack: Annotated[
         str | None,
         option(
@@ -126,6 +136,17 @@ def command(
         cuda_graph=cuda_graph,
         all_reduce=all_reduce,
     )
+    infers = step.phase != "train"
+    unused = {
+        "--recompute": infers and recompute,
+        "--selective": infers and selective,
+        "--sharding": infers and sharding != "optimizer",
+        "--no-overlap": infers and not overlap,
+        "--stack": step.phase in ("prefill", "decode") and stack,
+        "--kv-dtype": not infers and kv_dtype,
+        "--output-tokens": step.phase != "serve" and output_tokens != _OUTPUT_TOKENS,
+    }
+    warn_of_unused(unused, f"with --phase {step.phase}")
     hw = open_hardware(hardware, settings)
     result: Any = simulate(hw, step)
     require_finite([result.time, result.energy], hw)

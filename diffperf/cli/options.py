@@ -1,12 +1,23 @@
 """The arguments that the commands about whole models share."""
 
+import warnings
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import typer
 
+from diffperf.errors import DiffperfWarning
+
 
 def option(text: str, metavar: str | None = None) -> Any:
     return typer.Option(help=text, metavar=metavar)
+
+
+def warn_of_unused(given: Mapping[str, Any], condition: str) -> None:
+    """Name the flags that were `given`, though they have no effect under a condition."""
+    if flags := [flag for flag, is_given in given.items() if is_given]:
+        message = f"{', '.join(flags)}: no effect {condition}"
+        warnings.warn(message, DiffperfWarning, stacklevel=1)
 
 
 ModelArgument = Annotated[

@@ -16,10 +16,18 @@ from diffperf.cli.common import (
     print_table,
     require_finite,
 )
-from diffperf.cli.options import DtypeOption, KvOption, ModelArgument, WeightsOption, option
+from diffperf.cli.options import (
+    DtypeOption,
+    KvOption,
+    ModelArgument,
+    WeightsOption,
+    option,
+    warn_of_unused,
+)
 from diffperf.errors import DiffperfWarning
 from diffperf.units import format_quantity
 
+_ACCEPTANCE = 0.7
 _LATENCIES = {"ttft": "time to first token", "tpot": "time per output token"}
 _STATISTICS = ("", "_p50", "_p99")
 """The suffixes of a latency's mean, median and 99th percentile."""
@@ -60,7 +68,9 @@ def command(
         int | None, option("Most requests in a step.  [default: the stack's]")
     ] = None,
     draft_tokens: Annotated[int, option("Speculative decoding: tokens drafted a step.")] = 0,
-    acceptance: Annotated[float, option("The probability that a drafted token is kept.")] = 0.7,
+    acceptance: Annotated[
+        float, option("The probability that a drafted token is kept.")
+    ] = _ACCEPTANCE,
     prefill_replicas: Annotated[int, option("Separate replicas that only run prefill.")] = 0,
     prefill_tp: Annotated[
         int | None, option("GPUs in each prefill replica.  [default: tp]")
@@ -91,6 +101,10 @@ def command(
     if requests is not None and requests.strip().lstrip("-").isdigit():
         options["requests"] = int(requests)
     step = serve(model, **options)
+    if not draft_tokens:
+        warn_of_unused({"--acceptance": acceptance != _ACCEPTANCE}, "without --draft-tokens")
+    if not prefill_replicas:
+        warn_of_unused({"--prefill-tp": prefill_tp}, "without --prefill-replicas")
     hw = open_hardware(hardware, settings)
     result: Any = simulate(hw, step)
     require_finite([result.time, result.energy], hw)
@@ -101,7 +115,12 @@ def command(
         "low_tpot_s": report["tpot_s"] * math.exp(low),
         "high_tpot_s": report["tpot_s"] * math.exp(high),
     }
-    if report["overloaded"]:
+    if report["overloaded"] and not rate:
+        _warn(
+            f"overload: the requests arrive faster than the {report['most_rate']:.3g} a second "
+            "that this server keeps up with, so a longer list would wait longer; add replicas"
+        )
+    elif report["overloaded"]:
         report |= {key: None for key in report if key.startswith(("ttft", "tpot", "low", "high"))}
         _warn(
             f"overload: {rate:g} requests a second are more than the {report['most_rate']:.3g} "
@@ -148,7 +167,7 @@ def _print(report: dict[str, Any], limited: bool) -> None:
         for name, label in _LATENCIES.items()
     ]
     others = {
-        "  its 90% interval": not report["overloaded"]
+        "  its 90% interval": report["tpot_s"]
         and f"{seconds('low_tpot_s')} to {seconds('high_tpot_s')}",
         "output tokens/s": f"{report['tokens_per_second']:,.0f}",
         "  within the limits": limited and f"{report['goodput']:,.0f}",

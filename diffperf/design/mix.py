@@ -15,6 +15,7 @@ from diffperf.errors import InputError
 from diffperf.hardware.model import Hardware
 from diffperf.kernels.base import Kernel
 from diffperf.models.step import Step
+from diffperf.serving.server import require_capacity
 from diffperf.sim.compiling import inside_jit
 from diffperf.sim.result import CAUSES
 from diffperf.simulation import evaluate, require_room, unchecked
@@ -29,6 +30,7 @@ class Outcome(NamedTuple):
     """One run of each workload of a mix. An array of kernels runs one after another."""
 
     time: Array
+    """Infinite if a tile does not fit, or if a rate of arrivals overloads a server."""
     energy: Array
     power: Array
     memory_bytes: Array
@@ -79,10 +81,12 @@ class Mix(eqx.Module):
             hardware.require(dtype)
 
     def require_room(self, hardware: Hardware, time: Any) -> None:
-        """Raise if `time` is infinite because a kernel's tile does not fit the GPU."""
+        """Raise if `time` is infinite because a tile does not fit or a server is overloaded."""
         if not traced(time) and np.isinf(time).any():
             for work in self.workloads:
                 require_room(work, hardware)
+                if _serves(work):
+                    require_capacity(unchecked(work, hardware, False), hardware)
 
     def normalized(self, hardware: Hardware) -> "Mix":
         """This mix with each weight read as a share of one second on `hardware`."""
@@ -120,14 +124,15 @@ def _serves(work: Workload) -> bool:
 def _run_one(work: Any, hardware: Hardware, smooth: bool) -> Outcome:
     result: Any = (evaluate if inside_jit() else unchecked)(work, hardware, smooth)
     needed = sum(getattr(result, name, 0.0) for name in ("memory_bytes", "reserve_bytes"))
+    ttft = xp.max(result.ttft if _serves(work) else 0.0)
     with np.errstate(invalid="ignore"):
         return Outcome(
-            time=result.time.sum(),
+            time=xp.where(xp.isinf(ttft), np.inf, result.time.sum()),
             energy=result.energy.sum(),
             power=result.energy.sum() / result.time.sum(),
             memory_bytes=xp.max(needed),
             stalls=xp.stack([result.stalls[cause].sum() for cause in CAUSES]),
-            ttft=xp.max(result.ttft if _serves(work) else 0.0),
+            ttft=ttft,
             gpu_time=xp.sum(work.gpus / result.tokens_per_second if _serves(work) else 0.0),
             block=_largest_block(work, result),
         )

@@ -90,9 +90,8 @@ def optimize(
         raise InputError(f"{min(taken)} is a built-in metric; give yours another name")
     if callable(objective):
         custom["objective"], objective = _function("objective", objective), "objective"
-    problem = Problem(
-        base, *_work(base, workload, parameters, normalize), custom, bool(scale_power)
-    )
+    work, bounds = _work(base, workload, parameters, normalize)
+    problem = Problem(base, work, bounds, custom, bool(scale_power))
     settings = Settings(
         whole_number("restarts", restarts, 1, 4096),
         whole_number("steps", steps, 0, 10**5),
@@ -118,6 +117,8 @@ def optimize(
     _warn(early)
 
     search = Search(problem, settings, progress, 1 if traded is None else count + bool(listed))
+    if isinstance(work, Mix) and work.serves:  # An overloaded server has no slope to follow.
+        work.require_room(base, search.baseline["time"])
     built_in = {*problem.metric_names} - custom.keys()
     standing = {name: x for name, x in _STANDING_LIMITS.items() if name in built_in}
     ceilings = standing | {name: search.limit(name, limit) for name, limit in given.items()}

@@ -72,10 +72,23 @@ def on_both(table: Table, source: Hardware, target: Hardware) -> tuple[Outcome, 
     return simulate_rows(source, table, Outcome.of), simulate_rows(target, table, Outcome.of, moved)
 
 
+def _with_first_tokens(table: Table, first: Outcome, second: Outcome, carried: Outcome) -> Outcome:
+    """`carried`, with the servers' times to first token carried too, and the throughput that
+    follows. Each client of a closed loop sends its next request when the last one ends."""
+    with np.errstate(invalid="ignore"):  # An overloaded server has an infinite time.
+        ttft = table.numbers("ttft_ms") * 1e-3 * second.ttft / first.ttft
+        ttft = np.where(ttft > 0, ttft, second.ttft)
+        gaps = table.numbers("output_tokens") - 1
+        faster = (second.ttft + gaps * second.time) / (ttft + gaps * carried.time)
+    faster = np.where(table.numbers("concurrency") > 0, faster, 1)
+    return carried._replace(ttft=ttft, tokens_per_second=second.tokens_per_second * faster)
+
+
 def carry(table: Table, source: Hardware, target: Hardware) -> tuple[Outcome, np.ndarray]:
     """The rows as measured on `source`, moved to `target`, with the 90% half-width of log time.
 
-    A row's power is carried too where it has one, and simulated where it has none.
+    A row's power and time to first token are carried too where it has them, and otherwise
+    simulated.
     """
     if len(untimed := np.flatnonzero(~(table.time > 0))):
         raise InputError(
@@ -95,6 +108,8 @@ def carry(table: Table, source: Hardware, target: Hardware) -> tuple[Outcome, np
         time=table.time * second.time / first.time,
         power=np.where(np.isnan(watts), second.power, watts),
     )
+    if table.serves.any():
+        carried = _with_first_tokens(table, first, second, carried)
     width = domain.carry_error(shift(first, second))
     for family, rows in table.families().items():
         if family != "kernel":  # A library may run other code on another GPU.

@@ -13,6 +13,7 @@ from jax import Array
 from diffperf.errors import InputError
 from diffperf.hardware.model import PARAMETERS, Hardware
 from diffperf.kernels.gemm import Gemm
+from diffperf.kernels.profile import Profile
 from diffperf.measurements.table import Table
 from diffperf.sim.compiling import quick_jit
 from diffperf.sim.result import Result
@@ -62,8 +63,10 @@ def simulate_rows(
 
 
 def require_stated_room(hardware: Hardware, work: Workload, rows: np.ndarray) -> None:
-    """Raise for the first of a table's `rows` whose stated tiling does not fit the GPU."""
-    if not isinstance(work, Gemm) or not len(stated := np.flatnonzero(work.is_stated)):
+    """Raise for the first of a table's `rows` whose stated tiling, or profiled block, does not fit
+    the GPU."""
+    is_stated = work.is_stated if isinstance(work, Gemm) else isinstance(work, Profile)
+    if not len(stated := np.flatnonzero(np.broadcast_to(is_stated, rows.shape))):
         return
     time = in_chunks(
         lambda i: unchecked(pick(work, stated[i]), hardware, False).time,

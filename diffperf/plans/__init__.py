@@ -78,7 +78,7 @@ def search_layouts(
         layout["command"] = (
             training_command(model, layout, given, flags)
             if phase == "train"
-            else launch_command(model, layout, given.get("weights_dtype"))
+            else launch_command(model, layout, **given)
         )
     job = "Training" if phase == "train" else "Serving"
     title = f"{job} {model_name(model)} on {gpus:,} x {hw.name}"

@@ -29,6 +29,12 @@ _EXPERT_PARALLEL = {
     "trtllm": "--ep_size {}",
 }
 _NARROW_CACHE = {"vllm": "--kv-cache-dtype fp8", "sglang": "--kv-cache-dtype fp8_e4m3"}
+_ASSUMED = {
+    "draft_tokens": "speculative decoding that drafts {} tokens",
+    "prefix_tokens": "prefix caching",
+    "token_budget": "at most {} tokens in a step",
+    "max_running": "at most {} running requests",
+}
 
 
 def _server(name: str, layout: Layout, tp: int, pp: int, dp: int, ep: int, batch: int) -> str:
@@ -63,9 +69,10 @@ def training_command(
     return f"{workload_command('llm', arguments)} {shlex.join(hardware_flags)}"
 
 
-def launch_command(model: Any, layout: Layout, weights_dtype: str | None = None) -> str:
-    """The shell commands that start a planned deployment. Comments say what a flag cannot."""
-    name = model_name(model)
+def launch_command(model: Any, layout: Layout, **given: Any) -> str:
+    """The shell commands that start a deployment that was planned with the `given` options of
+    `serve`. Comments say what a flag cannot."""
+    name, weights_dtype = model_name(model), given.get("weights_dtype")
     tp, pp, dp, ep = (layout[key] for key in ("tp", "pp", "dp", "ep"))
     together = ep // math.gcd(ep, tp)  # The replicas that share experts, and so are one server.
     batch, lines = -(-layout["concurrency"] // dp), []
@@ -77,6 +84,9 @@ def launch_command(model: Any, layout: Layout, weights_dtype: str | None = None)
         settings = ["enable_attention_dp: true"] * (together > 1)
         settings += ["kv_cache_config: {dtype: fp8}"] * (layout["kv_dtype"] == "fp8")
         lines.append(f"# In the file for --extra_llm_api_options: {'; '.join(settings)}")
+    assumed = [text.format(given[key]) for key, text in _ASSUMED.items() if given.get(key)]
+    if assumed := assumed + ["no CUDA graphs"] * (not given.get("cuda_graph", True)):
+        lines.append(f"# Set up what the plan assumes: {'; '.join(assumed)}.")
     if layout["disaggregated"]:
         prefill_tp = layout["prefill_tp"]
         lines.append(

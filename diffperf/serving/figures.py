@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from diffperf.serving import grid
+from diffperf.serving.lanes import schedule_lanes
 from diffperf.serving.scheduler import Record, Requests, Rules, schedule
 
 WAVES = 10
@@ -20,6 +21,8 @@ _ROOM_NUDGES = 3
 """The cache's room is changed by this many nudges, as it acts only through whole requests."""
 _LEAST_SPREAD = 0.2
 """The spread of lengths in the run that finds a server's capacity, so that it has no waves."""
+_LAGGING = 0.8
+"""A server is overloaded if it starts listed requests at less than this share of their rate."""
 _STATISTICS = {"": (0.5, 0.5), "_p50": (0.5, 0.1), "_p99": (0.99, 0.01)}
 """By the suffix of a latency's name, the requests whose mean gives its derivative: those around a
 quantile, up to a distance on each side."""
@@ -38,7 +41,7 @@ class Load(NamedTuple):
     ttft_limit: Any
     tpot_limit: Any
     lanes: Any
-    """The schedulers that share a list of requests, by turns."""
+    """The schedulers that share a list of requests."""
 
 
 class Figures(NamedTuple):
@@ -57,6 +60,9 @@ class Figures(NamedTuple):
     peak_bytes: Any
     preemptions: Any
     short_of_room: Any
+    busy: Any
+    """The share of the time in which it runs a step."""
+    overloaded: Any
     most_rate: Any
     """The requests a second that it could keep up with; infinite where that was not needed."""
     unfit: Any
@@ -70,6 +76,12 @@ class Outcome(NamedTuple):
     figures: np.ndarray
     usage: np.ndarray
     """[cell]: how often a second each cost is paid."""
+
+
+def in_steps(usage: Any, figures: Figures) -> Any:
+    """[cell]: how often each cost is paid in a second of the scheduler's own steps."""
+    # It runs no step if a prefill pool gives every request its only token.
+    return usage * ~grid.OF_POOL / (figures.busy + (figures.busy == 0))
 
 
 def _drawn(load: Load, count: int, rate: float = 0) -> Requests:
@@ -93,14 +105,14 @@ class _Experiment:
 
     def __init__(self, costs: np.ndarray, load: Load, rules: Rules, listed: Requests | None):
         self.load, self.most_rate, self.measured = load, np.inf, slice(None)
+        self.lanes = round(load.lanes) if listed else 1
         stated, every = round(load.requests), listed or _drawn(load, _FEWEST)
         longest = every.inputs + every.outputs
         self.unfit = np.flatnonzero(~rules.has_room_for(longest))
         shared_prefix = rules.slope * every.cached.max() * rules.width
         self.rules = rules._replace(room=rules.room - shared_prefix)
         if listed:
-            turn = round(load.lanes)
-            self.requests = Requests._make(x if x is None else x[::turn] for x in listed)
+            self.requests = listed
         elif not load.rate:
             usual = np.clip(WAVES * rules.clients, _FEWEST, max(_MOST, rules.clients))
             self.requests = _drawn(load, stated or int(usual) + 2 * rules.clients)
@@ -129,15 +141,25 @@ class _Experiment:
             self.requests, self.rules = _drawn(load, count + 2 * edge, load.rate), rules
             self.measured = slice(edge, edge + count)
 
-    @property
-    def overloaded(self) -> bool:
-        return bool(self.load.rate >= self.most_rate)
+    def serve(self, costs: np.ndarray, rules: Rules) -> Record:
+        return schedule_lanes(costs, self.requests, rules, self.lanes)
+
+    def lagging_rate(self, record: Record) -> float:
+        """The requests a second that it starts, if listed ones arrive faster; otherwise infinite.
+
+        A short list, or one that arrives all at once, has no rate to fall behind.
+        """
+        arrivals = self.requests.arrivals
+        if self.load.rate or arrivals is None or len(arrivals) < _FEWEST:
+            return np.inf
+        span = np.ptp(arrivals + record.first - record.sent)
+        return len(arrivals) / self.lanes / span if 0 < arrivals[-1] < _LAGGING * span else np.inf
 
     def window(self, record: Record) -> tuple[float, float]:
         """The measured stretch of time."""
         sent = record.sent[self.measured]
         steady = self.measured.start and len(sent) > 1
-        return sent[0], sent[-1] if steady else record.last.max()
+        return sent[0], sent[-1] if steady else record.steps.repeats @ record.steps.seconds
 
     def latencies(self, record: Record) -> tuple[np.ndarray, np.ndarray]:
         """Each measured request's time to first token, and its time per output token."""
@@ -161,7 +183,9 @@ class _Experiment:
             throughput = self.rules.clients * tokens.sum() / in_server
         good = (ttft <= (load.ttft_limit or np.inf)) & (tpot <= (load.tpot_limit or np.inf))
         timed = tpot[tokens > 1] if np.any(tokens > 1) else ttft
-        ttft_mean, ttft_p50, ttft_p99 = [np.inf] * 3 if self.overloaded else _summary(ttft)
+        endless_queue, lagging_rate = load.rate >= self.most_rate, self.lagging_rate(record)
+        time_shares = self.shares(record) * steps.repeats * steps.seconds
+        ttft_mean, ttft_p50, ttft_p99 = [np.inf] * 3 if endless_queue else _summary(ttft)
         tpot_mean, tpot_p50, tpot_p99 = _summary(timed)
         figures = Figures(
             ttft=ttft_mean,
@@ -171,13 +195,15 @@ class _Experiment:
             ttft_p99=ttft_p99,
             tpot_p99=tpot_p99,
             tokens_per_second=throughput,
-            goodput=throughput * np.average(good, weights=tokens) * (not self.overloaded),
-            running=self.shares(record) @ (steps.repeats * steps.seconds * steps.requests),
+            goodput=throughput * np.average(good, weights=tokens) * (not endless_queue),
+            running=time_shares @ steps.requests,
             peak_running=steps.requests.max(initial=0),
             peak_bytes=steps.used.max(initial=0),
             preemptions=record.preemptions,
             short_of_room=record.short_of_room,
-            most_rate=self.most_rate,
+            busy=time_shares @ (steps.requests > 0),
+            overloaded=endless_queue or lagging_rate < np.inf,
+            most_rate=min(self.most_rate, lagging_rate),
             unfit=self.unfit[0] + 1 if len(self.unfit) else 0,
         )
         return np.array(figures)
@@ -261,7 +287,7 @@ def _replayed(run: _Experiment, record: Record, figures: Figures) -> np.ndarray:
 def simulate_run(costs: np.ndarray, load: Load, rules: Rules, listed: Requests | None) -> Outcome:
     """Serve `listed` requests, or those that `load` describes."""
     run = _Experiment(costs, load, rules, listed)
-    record = schedule(costs, run.requests, run.rules)
+    record = run.serve(costs, run.rules)
     figures, steps = run.figures(record), record.steps
     steps_a_second = run.shares(record) * steps.repeats * (steps.requests > 0)
     (usage,) = run.kernels(record, steps_a_second[None])
@@ -281,7 +307,7 @@ def differentiate_run(
     and with the others.
     """
     run = _Experiment(costs, load, rules, listed)
-    record = schedule(costs, run.requests, run.rules)
+    record = run.serve(costs, run.rules)
     figures = run.figures(record)
     slopes, room = np.zeros((len(figures), grid.CELLS)), np.zeros(len(figures))
     slopes[:_DIFFERENTIABLE] = _replayed(run, record, Figures(*figures))
@@ -289,7 +315,7 @@ def differentiate_run(
     def finite_difference(changed: Callable[[float], tuple[np.ndarray, Rules]]) -> np.ndarray:
         """The figures' derivatives by a factor, for which `changed` gives costs and rules."""
         down, up = (
-            run.figures(schedule(each, run.requests, under))[:_DIFFERENTIABLE]
+            run.figures(run.serve(each, under))[:_DIFFERENTIABLE]
             for each, under in map(changed, (1 - _NUDGE, 1 + _NUDGE))
         )
         with np.errstate(invalid="ignore"):
@@ -305,9 +331,9 @@ def differentiate_run(
     place = np.arange(grid.CELLS)
     pooled = grid.OF_POOL | (place == grid.HOST.transfer)
     if rules.pool or (run.requests.arrivals is not None):
-        in_steps = ~pooled & (place != grid.HOST.request) & (place != grid.HOST.token)
-        rescale(in_steps & grid.OF_PROMPTS)
-        rescale(in_steps & ~grid.OF_PROMPTS)
+        stepped = ~pooled & (place != grid.HOST.request) & (place != grid.HOST.token)
+        rescale(stepped & grid.OF_PROMPTS)
+        rescale(stepped & ~grid.OF_PROMPTS)
     if rules.pool:
         moved = rules.cache_bytes(run.requests.inputs.mean())
         slopes[:_DIFFERENTIABLE] += run.pool_work() + moved * (place == grid.HOST.transfer)

@@ -5,13 +5,12 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from diffperf.arrays import xp
 from diffperf.hardware.model import Hardware
 from diffperf.models import footprint
 from diffperf.models.result import StepResult, peak_rate
 from diffperf.models.step import Step
 from diffperf.serving import grid
-from diffperf.serving.figures import Figures
+from diffperf.serving.figures import Figures, in_steps
 from diffperf.serving.settings import Setting
 from diffperf.serving.tables import COLUMNS, KINDS
 from diffperf.sim.power import idle_power
@@ -23,7 +22,7 @@ class ServeResult(StepResult):
     totals are those of one GPU in that time."""
 
     ttft: Array
-    """The mean time to first token. It is infinite if the server is `overloaded`."""
+    """The mean time to first token. It is infinite if a `rate` overloads the server."""
     ttft_p50: Array
     ttft_p99: Array
     tpot_p50: Array
@@ -34,7 +33,7 @@ class ServeResult(StepResult):
     """The mean requests in a replica's batch."""
     preemptions: Array
     most_rate: Array
-    """With Poisson arrivals, the requests a second that it can keep up with."""
+    """The requests a second that it keeps up with, given a `rate` or a list that overloads it."""
     overloaded: Array
     unfit_request: Array
     """The number of the first request that cannot fit even alone, or 0."""
@@ -66,25 +65,24 @@ def sizes_of(step: Step) -> Sizes:
     )
 
 
-def gpu_shares(tp: Any, prefill_tp: Any, gpus: Any, given: Setting) -> Any:
-    """The share of all GPUs that each cell's work takes, while it runs."""
-    return xp.where(grid.OF_POOL, prefill_tp, tp * given.rules.width) * given.lanes / gpus
-
-
 def result_fields(
     hw: Hardware, given: tuple[Sizes, Setting, Array, Array, Array]
 ) -> dict[str, Any]:
     """The fields of a `ServeResult`, from the server's costs and what `simulate_run` returned."""
     sizes, setting, costs, vector, usage = given
     figures, lanes, clock = Figures(*vector), setting.lanes, hw.sm.clock
-    shares = gpu_shares(sizes.tp, sizes.prefill_tp, sizes.gpus, setting)
+    # The share of all GPUs that each cell's work takes, while it runs.
+    cell_gpus = jnp.where(grid.OF_POOL, sizes.prefill_tp, sizes.tp * setting.rules.width)
+    shares = cell_gpus * lanes / sizes.gpus
     time = figures.tpot
-    # [kind, column]: what the mean GPU spends during one output token.
-    spent = time * jnp.einsum("c,kcx->kx", usage * shares, costs)
-    total = dict(zip(COLUMNS, spent.sum(0), strict=True))
+    # What the mean GPU spends during one output token, in which it may also be idle.
+    total = dict(zip(COLUMNS, time * jnp.einsum("c,kcx->x", usage * shares, costs), strict=True))
+    # [kind, column]: what the token itself waits for.
+    spent = time * jnp.einsum("c,kcx->kx", in_steps(usage, figures), costs)
+    path = dict(zip(COLUMNS, spent.sum(0), strict=True))
     network = spent[KINDS.index("network"), 0]
-    waiting = jnp.maximum(time - total["time"], 0)
-    stalls = {cause: total[cause] + waiting * (cause == "launch") for cause in CAUSES}
+    waiting = jnp.maximum(time - path["time"], 0)
+    stalls = {cause: path[cause] + waiting * (cause == "launch") for cause in CAUSES}
     lanes_per_replica = lanes / sizes.dp
     peak = figures.peak_bytes * lanes_per_replica
     cache = jnp.where(sizes.clients > 0, sizes.clients * sizes.full_bytes, peak)
@@ -98,7 +96,7 @@ def result_fields(
         "flops": total["flops"],
         "dram_bytes": total["dram_bytes"],
         "sm_share": jnp.minimum(total["time"] / time, 1),
-        "compute": total["time"] - network,
+        "compute": path["time"] - network,
         "hidden_communication": 0 * time,
         "exposed_communication": network,
         "bubble": 0 * time,
@@ -121,6 +119,6 @@ def result_fields(
         "running": figures.running * lanes_per_replica,
         "preemptions": figures.preemptions * lanes,
         "most_rate": figures.most_rate * lanes,
-        "overloaded": setting.load.rate >= figures.most_rate,
+        "overloaded": figures.overloaded == 1,
         "unfit_request": figures.unfit,
     }

@@ -111,7 +111,7 @@ class Record(NamedTuple):
     chunks: np.ndarray
     """[chunk of a prompt, 4]: its row in `steps`, its tokens, the tokens before it, and the share
     of its attention's time that the step waits for."""
-    preemptions: int
+    preemptions: float
     short_of_room: bool
     """Whether any request had to wait or go back because the cache was full."""
 

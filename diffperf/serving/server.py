@@ -13,8 +13,8 @@ from diffperf.models.result import supported_program
 from diffperf.models.step import Step
 from diffperf.serving.callback import run_server
 from diffperf.serving.costs import cost_vector, scale_of, tables_of
-from diffperf.serving.figures import Figures, simulate_run
-from diffperf.serving.result import ServeResult, gpu_shares, result_fields, sizes_of
+from diffperf.serving.figures import Figures, in_steps, simulate_run
+from diffperf.serving.result import ServeResult, result_fields, sizes_of
 from diffperf.serving.settings import on_host, setting
 from diffperf.serving.tables import COLUMNS
 from diffperf.sim.result import CAUSES
@@ -71,8 +71,7 @@ class Server:
         given = setting((step.replace(traffic=traffic), np.asarray(self._hw.dram.capacity)))
         vector, usage = simulate_run(times, *on_host(given.load, given.rules, None))
         figures = Figures(*vector.tolist())
-        shares = gpu_shares(step.tp, traffic.prefill_tp, step.gpus, given)
-        each_second = dict(zip(COLUMNS, (usage * shares @ costs).sum(0), strict=True))
+        each_second = dict(zip(COLUMNS, (in_steps(usage, figures) @ costs).sum(0), strict=True))
         each_second["launch"] += max(1 - each_second["time"], 0)  # Waiting for the host.
         tokens = figures.tokens_per_second * float(given.lanes)
         return SteadyState(
@@ -92,6 +91,15 @@ def require_fit(step: Step, hw: Hardware, result: Any) -> None:
         f"{which} can never fit: its cache has no room beside {held}; raise tp or pp, or use a "
         "narrower dtype or kv_dtype"
     )
+
+
+def require_capacity(result: Any, hw: Hardware) -> None:
+    """Raise if a rate of arrivals overloads the server, which then has no latencies to study."""
+    if np.any(result.overloaded & np.isinf(result.ttft)):
+        raise InputError(
+            f"overload: on {hw.name}, the server keeps up with only {np.min(result.most_rate):.3g} "
+            "requests a second; lower the rate or add replicas"
+        )
 
 
 def _typical_schedule(step: Step, hw: Hardware, smooth: bool, running: Any) -> Schedule:

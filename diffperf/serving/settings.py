@@ -29,7 +29,8 @@ class Setting(NamedTuple):
     rules: Rules
     lanes: Any
     """The number of schedulers that have requests. A replica has one for each pipeline stage, and
-    replicas that share experts share their schedulers. They are all alike, so one is simulated."""
+    replicas that share experts share their schedulers. Unless the requests are listed, the
+    schedulers are all alike, and one is simulated."""
     memory: footprint.Memory
     """What the fullest GPU holds besides the cache."""
     pool_fits: Any

@@ -71,6 +71,11 @@ def serve(
 
         if input_tokens is not None or output_tokens is not None or rate is not None:
             raise InputError("listed requests have their own lengths and times; drop the others")
+        if traced(length_spread, prefix_tokens) or np.any(length_spread) or np.any(prefix_tokens):
+            raise InputError(
+                "listed requests take no length_spread or prefix_tokens; for a prefix, give them a "
+                "column cached_tokens"
+            )
         trace, requests = read_trace(requests, closed=concurrency is not None), None
         input_tokens, output_tokens = (round(x.mean()) for x in trace.columns[:2])
     elif (concurrency is None) == (rate is None):

@@ -45,7 +45,7 @@ def read_model(document: Mapping[Any, Any], checkpoint: bool = True) -> Model:
     """The model that a config.json describes, or an error that names what is not understood."""
     config = Config(document)
     if multimodal := isinstance(config.stated.get("text_config"), Mapping):
-        inherited = ("model_type", "tie_word_embeddings", "quantization_config")
+        inherited = ("model_type", "tie_word_embeddings", "quantization_config", "quantization")
         outer = {key: config.stated[key] for key in inherited if key in config.stated}
         inner = {key: x for key, x in config.stated["text_config"].items() if x is not None}
         config = Config(dict(config.stated["text_config"]) | outer | inner)
@@ -59,7 +59,7 @@ def read_model(document: Mapping[Any, Any], checkpoint: bool = True) -> Model:
         _warn("only the language model of this multimodal config is simulated")
     if guessed:
         _warn(f'the config has no model_type; reading it as "{name}"')
-    stated = config.stated.get("quantization_config")
+    stated = config.stated.get("quantization_config") or config.stated.get("quantization")
     return quantised(model, stated, name) if checkpoint and stated else model
 
 
