@@ -10,7 +10,7 @@ from tests import serving_reference as reference
 
 PRICES = reference.Prices(step=5e-3, token=2e-5, key=3e-8, prompt=1e-5)
 RULES = Rules(0, 2048, 256, True, True, False, False, room=1e9, base=0, slope=1)
-LOAD = Load(600, 100, 0.5, 0, rate=0, requests=0, ttft_limit=0, tpot_limit=0, lanes=1)
+LOAD = Load(600, 100, 0.5, 0, rate=0, requests=0, ttft_limit=0, tpot_limit=0)
 
 
 def costs_of(prices):
@@ -103,12 +103,37 @@ def test_lanes_give_the_mean_of_their_own_runs_and_its_derivatives(closed):
     arrivals = None if closed else np.arange(80) * 0.1
     once, rules = (
         Requests(inputs, outputs, 0 * inputs, arrivals),
-        RULES._replace(clients=8 * closed),
+        RULES._replace(clients=closed),
     )
     thrice = Requests._make(x if x is None else np.repeat(x, 3) for x in once)
     one, by_cost, _ = differentiate_run(costs, LOAD, rules, once)
-    three, by_cost_of_three, _ = differentiate_run(costs, LOAD._replace(lanes=3), rules, thrice)
+    three, by_cost_of_three, _ = differentiate_run(
+        costs, LOAD, rules._replace(lanes=3, clients=3 * closed), thrice
+    )
     for name in ("ttft", "tpot", "tokens_per_second", "running", "busy"):
         at = Figures._fields.index(name)
         assert three[at] == pytest.approx(one[at])
         np.testing.assert_allclose(by_cost_of_three[at] * costs, by_cost[at] * costs, 1e-5, 1e-9)
+
+
+def test_clients_that_do_not_divide_among_the_lanes_keep_them_all_busy():
+    rates = [figures(LOAD, RULES._replace(lanes=4, clients=x)).tokens_per_second for x in (4, 5, 8)]
+    assert rates[1] == pytest.approx(0.75 * rates[0] + 0.25 * rates[2], rel=0.02)
+
+
+def test_clients_on_several_lanes_send_until_the_list_is_empty():
+    listed = Requests(np.tile([1100, 100], 50), np.tile([10, 1010], 50), np.zeros(100))
+    record = schedule(costs_of(PRICES), listed, RULES._replace(lanes=2, clients=2))
+    ends = [record.last[record.lane == lane].max() for lane in (0, 1)]
+    assert min(ends) > record.sent.max()
+    assert np.all(np.diff(record.sent) >= 0)
+
+
+@pytest.mark.parametrize("lanes", [1, 3, 8])
+def test_a_prefill_replica_is_one_md1_queue_for_all_its_lanes(lanes):
+    service, busy, costs = 0.1, 0.5, costs_of(reference.Prices(1e-5))
+    costs[grid.PLACES["pool"]] = service
+    load = LOAD._replace(output_tokens=2, rate=busy / service, requests=10_000)
+    run = Figures(*simulate_run(costs, load, RULES._replace(pool=1, lanes=lanes), None).figures)
+    assert run.ttft - service == pytest.approx(service * busy / (2 * (1 - busy)), rel=0.08)
+    assert run.most_rate * lanes == pytest.approx(1 / service, rel=0.01)

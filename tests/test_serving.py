@@ -187,6 +187,31 @@ def test_every_listed_request_counts_on_several_replicas(h100):
     assert sum(many.stalls.values()) == pytest.approx(many.cycles, rel=0.01)
 
 
+def test_a_replica_keeps_to_its_limits_and_its_requests(served):
+    assert served(concurrency=8, max_running=1, pp=4).running <= 1
+    alone, spare = (served(concurrency=x, dp=x, requests=1) for x in (1, 8))
+    assert spare.tokens_per_second == pytest.approx(alone.tokens_per_second)
+
+
+def test_a_pipeline_queues_requests_that_fit_only_one_at_a_time(served):
+    options = {"pp": 3, "input_tokens": 120_000, "length_spread": 0}
+    one, two = (served("llama-3.1-70b", concurrency=x, **options) for x in (1, 2))
+    assert two.ttft > 1.5 * one.ttft
+
+
+def test_a_shared_prefix_is_stored_once(served):
+    result = served(concurrency=128, input_tokens=8000, prefix_tokens=7500, length_spread=0)
+    assert result.fits
+    token_bytes = 32 * 2 * 8 * 128 * 2  # Layers, keys and values, heads, their width, bf16.
+    assert result.memory["kv_cache"] == pytest.approx((128 * 700 + 7500) * token_bytes, rel=0.01)
+
+
+def test_a_row_that_cannot_fit_is_named(h100):
+    rows = [{"op": "serve", "model": "llama-3.1-70b", "rate": 0.1, "tp": x, **CHAT} for x in (4, 1)]
+    with pytest.warns(dp.DiffperfWarning, match="row 2: the run does not fit"):
+        dp.predict(rows, h100)
+
+
 def test_a_list_that_arrives_too_fast_is_overload(cli, served, tmp_path):
     path, most = tmp_path / "requests.csv", served(rate=500).most_rate
     for rate in (0.7 * most, 500):
@@ -235,6 +260,7 @@ def test_a_measured_run_is_carried_with_its_first_token(h100):
         ("llama-3-8b --rate 1 --prefix-tokens 100", ["prefix_tokens"]),
         ("llama-3-8b --rate 1 --stack ollama", ["ollama", "vllm"]),
         ("llama-3-70b --rate 1", ["can never fit", "raise tp"]),
+        ("llama-3-70b --rate 1 --tp 4 --prefill-replicas 1 --prefill-tp 1", ["raise prefill_tp"]),
     ],
 )
 def test_the_command_refuses_bad_input(cli, arguments, words):

@@ -1,6 +1,6 @@
 """Carrying measured times to another GPU, by the ratio that the simulator gives between the two."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from diffperf.kernels.profile import Profile
 from diffperf.measurements.physics import check_physics
 from diffperf.measurements.sources import check_one_gpu
 from diffperf.measurements.table import Table
+from diffperf.serving.result import ServeResult
 from diffperf.sim.launch import ENGINES
 from diffperf.sim.result import CAUSES, Result
 from diffperf.workload import Workload
@@ -33,6 +34,8 @@ class Outcome(NamedTuple):
     """Seconds to the first token; NaN unless the row is a server."""
     tokens_per_second: np.ndarray
     """NaN unless the row is a server."""
+    fits: np.ndarray
+    """False if a training step, or a server with one request, exceeds the GPUs' memory."""
 
     @classmethod
     def of(cls, result: Result) -> "Outcome":
@@ -40,11 +43,15 @@ class Outcome(NamedTuple):
         used = [result.counters.get(f"{name}_utilisation", 0 * time) for name in _RESOURCES]
         cause = np.argmax([result.stalls[name] for name in CAUSES], axis=0)
         power = np.asarray(result.energy) / np.where(time > 0, time, 1)
-        if hasattr(result, "ttft") and hasattr(result, "tokens_per_second"):
+        ttft: Any
+        tokens_per_second: Any
+        if isinstance(result, ServeResult):
             ttft, tokens_per_second = result.ttft, result.tokens_per_second
+            fits = np.asarray((result.unfit_request == 0) & result.prefill_fits)
         else:
             ttft = tokens_per_second = np.full_like(time, np.nan)
-        return cls(time, power, cause, np.stack(used, -1), ttft, tokens_per_second)
+            fits = np.broadcast_to(getattr(result, "fits", True), time.shape)
+        return cls(time, power, cause, np.stack(used, -1), ttft, tokens_per_second, fits)
 
 
 def shift(first: Outcome, second: Outcome) -> np.ndarray:

@@ -1,11 +1,13 @@
 """Predictions of a table's rows, with their 90% intervals."""
 
 import dataclasses
+import warnings
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
+from diffperf.errors import DiffperfWarning
 from diffperf.files import PathLike
 from diffperf.fit import domain
 from diffperf.fit.carry import Outcome, carry
@@ -13,6 +15,7 @@ from diffperf.fit.rows import simulate_rows
 from diffperf.hardware.files import load_hardware
 from diffperf.hardware.model import Hardware
 from diffperf.measurements.readers import read_table
+from diffperf.measurements.readers.skipped import counted
 from diffperf.measurements.table import Table
 from diffperf.shown import Shown
 from diffperf.sim.result import CAUSES
@@ -81,6 +84,14 @@ def predict(
     else:
         outcome, high = carry(table, load_hardware(measured_on), hardware)
         low = -high
+    if len(unfit := np.flatnonzero(~outcome.fits)):
+        more = f" and {counted(len(unfit) - 1, 'more row')}" * (len(unfit) > 1)
+        warnings.warn(
+            f"row {unfit[0] + 1}{more}: the run does not fit in the memory of {hardware.name}, and "
+            "is timed as if it did; check its tp, pp and dtype",
+            DiffperfWarning,
+            stacklevel=2,
+        )
     return Prediction(
         table,
         time=outcome.time,

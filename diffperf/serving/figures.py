@@ -1,12 +1,12 @@
 """What a benchmark would report of a server's run, and its derivatives by the server's costs."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from diffperf.serving import grid
-from diffperf.serving.lanes import schedule_lanes
 from diffperf.serving.scheduler import Record, Requests, Rules, schedule
 
 WAVES = 10
@@ -21,6 +21,8 @@ _ROOM_NUDGES = 3
 """The cache's room is changed by this many nudges, as it acts only through whole requests."""
 _LEAST_SPREAD = 0.2
 """The spread of lengths in the run that finds a server's capacity, so that it has no waves."""
+_MOST_LANES = 16
+"""Unless the requests are listed, no more lanes than this are simulated."""
 _LAGGING = 0.8
 """A server is overloaded if it starts listed requests at less than this share of their rate."""
 _STATISTICS = {"": (0.5, 0.5), "_p50": (0.5, 0.1), "_p99": (0.99, 0.01)}
@@ -29,7 +31,7 @@ quantile, up to a distance on each side."""
 
 
 class Load(NamedTuple):
-    """One scheduler's traffic."""
+    """The traffic of all lanes together."""
 
     input_tokens: Any
     output_tokens: Any
@@ -40,12 +42,10 @@ class Load(NamedTuple):
     requests: Any
     ttft_limit: Any
     tpot_limit: Any
-    lanes: Any
-    """The schedulers that share a list of requests."""
 
 
 class Figures(NamedTuple):
-    """What is measured of one scheduler. The figures up to `running` have derivatives."""
+    """What is measured of the mean lane. The figures up to `running` have derivatives."""
 
     ttft: Any
     tpot: Any
@@ -75,7 +75,7 @@ _DIFFERENTIABLE = Figures._fields.index("running") + 1
 class Outcome(NamedTuple):
     figures: np.ndarray
     usage: np.ndarray
-    """[cell]: how often a second each cost is paid."""
+    """[cell]: how often a second the mean lane pays each cost."""
 
 
 def in_steps(usage: Any, figures: Figures) -> Any:
@@ -100,12 +100,30 @@ def _drawn(load: Load, count: int, rate: float = 0) -> Requests:
     return Requests(inputs, outputs, np.minimum(load.prefix_tokens, inputs - 1), arrivals)
 
 
+def _fewer_lanes(load: Load, rules: Rules) -> tuple[Load, Rules]:
+    """The fewest lanes that stand for all, with their share of the traffic and of the pool.
+
+    They have a whole number of clients between them, and at least one prefill replica.
+    """
+    needed = rules.lanes // math.gcd(rules.lanes, rules.clients)
+    if rules.pool:
+        needed *= math.ceil(rules.lanes / rules.pool / needed)
+    lanes = min(needed, _MOST_LANES)
+    share = lanes / rules.lanes
+    requests = math.ceil(load.requests * lanes / rules.lanes)
+    return (
+        load._replace(rate=load.rate * share, requests=requests),
+        rules._replace(lanes=lanes, clients=round(rules.clients * share), pool=rules.pool * share),
+    )
+
+
 class _Experiment:
     """The requests of a run, those of them that are measured, and the rules that serve them."""
 
     def __init__(self, costs: np.ndarray, load: Load, rules: Rules, listed: Requests | None):
+        if not listed:
+            load, rules = _fewer_lanes(load, rules)
         self.load, self.most_rate, self.measured = load, np.inf, slice(None)
-        self.lanes = round(load.lanes) if listed else 1
         stated, every = round(load.requests), listed or _drawn(load, _FEWEST)
         longest = every.inputs + every.outputs
         self.unfit = np.flatnonzero(~rules.has_room_for(longest))
@@ -127,6 +145,7 @@ class _Experiment:
         load, rules = self.load, self.rules
         held = rules.cache_bytes(load.input_tokens - load.prefix_tokens + load.output_tokens / 2)
         batch = int(np.clip(rules.room / max(held, 1), 1, rules.most_running * rules.width))
+        batch *= rules.lanes
         # Five full batches are served. The first and half of the last are not the steady state.
         spread = load._replace(length_spread=max(load.length_spread, _LEAST_SPREAD))
         self.requests = _drawn(spread, max(5 * batch, 200))
@@ -141,9 +160,6 @@ class _Experiment:
             self.requests, self.rules = _drawn(load, count + 2 * edge, load.rate), rules
             self.measured = slice(edge, edge + count)
 
-    def serve(self, costs: np.ndarray, rules: Rules) -> Record:
-        return schedule_lanes(costs, self.requests, rules, self.lanes)
-
     def lagging_rate(self, record: Record) -> float:
         """The requests a second that it starts, if listed ones arrive faster; otherwise infinite.
 
@@ -153,13 +169,13 @@ class _Experiment:
         if self.load.rate or arrivals is None or len(arrivals) < _FEWEST:
             return np.inf
         span = np.ptp(arrivals + record.first - record.sent)
-        return len(arrivals) / self.lanes / span if 0 < arrivals[-1] < _LAGGING * span else np.inf
+        return len(arrivals) / span if 0 < arrivals[-1] < _LAGGING * span else np.inf
 
     def window(self, record: Record) -> tuple[float, float]:
         """The measured stretch of time."""
         sent = record.sent[self.measured]
         steady = self.measured.start and len(sent) > 1
-        return sent[0], sent[-1] if steady else record.steps.repeats @ record.steps.seconds
+        return sent[0], sent[-1] if steady else record.last.max()
 
     def latencies(self, record: Record) -> tuple[np.ndarray, np.ndarray]:
         """Each measured request's time to first token, and its time per output token."""
@@ -168,10 +184,12 @@ class _Experiment:
         return ttft[self.measured], tpot[self.measured]
 
     def shares(self, record: Record) -> np.ndarray:
-        """[run]: weights that turn the totals of the runs of steps into a rate in the window."""
-        (start, end), durations = self.window(record), record.steps.repeats * record.steps.seconds
-        inside = np.diff(np.clip(np.cumsum(np.append(0, durations)), start, end))
-        return inside / durations / (end - start)
+        """[run]: weights that turn the totals of the runs of steps into the mean lane's rate in
+        the window."""
+        (start, end), steps = self.window(record), record.steps
+        durations = steps.repeats * steps.seconds
+        inside = np.clip(steps.start + durations, start, end) - np.clip(steps.start, start, end)
+        return inside / durations / (end - start) / self.rules.lanes
 
     def figures(self, record: Record) -> np.ndarray:
         load, steps, (ttft, tpot) = self.load, record.steps, self.latencies(record)
@@ -181,6 +199,7 @@ class _Experiment:
         if self.measured.start and not rate:  # By Little's law, which needs no window.
             in_server = (record.last - record.sent)[self.measured].sum()
             throughput = self.rules.clients * tokens.sum() / in_server
+        throughput /= (lanes := self.rules.lanes)
         good = (ttft <= (load.ttft_limit or np.inf)) & (tpot <= (load.tpot_limit or np.inf))
         timed = tpot[tokens > 1] if np.any(tokens > 1) else ttft
         endless_queue, lagging_rate = load.rate >= self.most_rate, self.lagging_rate(record)
@@ -199,11 +218,11 @@ class _Experiment:
             running=time_shares @ steps.requests,
             peak_running=steps.requests.max(initial=0),
             peak_bytes=steps.used.max(initial=0),
-            preemptions=record.preemptions,
+            preemptions=record.preemptions / lanes,
             short_of_room=record.short_of_room,
-            busy=time_shares @ (steps.requests > 0),
+            busy=time_shares.sum(),
             overloaded=endless_queue or lagging_rate < np.inf,
-            most_rate=min(self.most_rate, lagging_rate),
+            most_rate=min(self.most_rate, lagging_rate) / lanes,
             unfit=self.unfit[0] + 1 if len(self.unfit) else 0,
         )
         return np.array(figures)
@@ -212,7 +231,7 @@ class _Experiment:
         """[row, cell]: how often each cost adds to the time of the runs of steps, where each row
         of `weights` [row, run] says how much each run counts."""
         steps, host = record.steps, grid.HOST
-        counts = weights * steps.repeats * (steps.requests > 0)
+        counts = weights * steps.repeats
         paid = self.kernels(record, counts * (1 - steps.launching))
         paid[:, host.step] = counts.sum(1)
         paid[:, host.sequence] = counts @ steps.requests / self.rules.width
@@ -243,13 +262,15 @@ def _summary(values: np.ndarray) -> list[float]:
 
 
 def _covered(
-    ends: np.ndarray, start: np.ndarray, stop: np.ndarray, weights: np.ndarray
+    stretches: np.ndarray, start: np.ndarray, stop: np.ndarray, weights: np.ndarray
 ) -> np.ndarray:
-    """For each stretch between `ends`, the weighted sum of its overlaps with some intervals."""
+    """For each of `stretches` [start and end, stretch], the weighted sum of its overlaps with some
+    intervals."""
     order = np.argsort(edges := np.concatenate([start, stop]))
     density = np.cumsum(np.concatenate([weights, -weights])[order])
     total = np.append(0, np.cumsum(density[:-1] * np.diff(edges[order])))
-    return np.diff(np.interp(ends, edges[order], total))
+    before, after = np.interp(stretches, edges[order], total)
+    return after - before
 
 
 def _near(values: np.ndarray, quantile: float, reach: float) -> np.ndarray:
@@ -263,8 +284,10 @@ def _replayed(run: _Experiment, record: Record, figures: Figures) -> np.ndarray:
     """[figure, cell]: the derivatives if every step kept the batch that it had."""
     steps, (ttft, tpot) = record.steps, run.latencies(record)
     durations = steps.repeats * steps.seconds
-    ends = np.cumsum(np.append(0, durations))
-    queued, first, last = (x[run.measured] for x in (record.queued, record.first, record.last))
+    period = record.last.max()  # Lanes are laid end to end, so a request meets only its own steps.
+    ends = steps.lane * period + np.array([steps.start, steps.start + durations])
+    times = record.lane * period + np.array([record.queued, record.first, record.last])
+    queued, first, last = times[:, run.measured]
     gaps = np.maximum(run.requests.outputs[run.measured] - 1, 1)
     rows = {}  # For each figure, its derivative by the duration of each run of steps.
     for suffix, (quantile, reach) in _STATISTICS.items():
@@ -287,9 +310,9 @@ def _replayed(run: _Experiment, record: Record, figures: Figures) -> np.ndarray:
 def simulate_run(costs: np.ndarray, load: Load, rules: Rules, listed: Requests | None) -> Outcome:
     """Serve `listed` requests, or those that `load` describes."""
     run = _Experiment(costs, load, rules, listed)
-    record = run.serve(costs, run.rules)
+    record = schedule(costs, run.requests, run.rules)
     figures, steps = run.figures(record), record.steps
-    steps_a_second = run.shares(record) * steps.repeats * (steps.requests > 0)
+    steps_a_second = run.shares(record) * steps.repeats
     (usage,) = run.kernels(record, steps_a_second[None])
     if rules.pool:
         usage += run.pool_work() * Figures(*figures).tokens_per_second / run.requests.outputs.mean()
@@ -307,7 +330,7 @@ def differentiate_run(
     and with the others.
     """
     run = _Experiment(costs, load, rules, listed)
-    record = run.serve(costs, run.rules)
+    record = schedule(costs, run.requests, run.rules)
     figures = run.figures(record)
     slopes, room = np.zeros((len(figures), grid.CELLS)), np.zeros(len(figures))
     slopes[:_DIFFERENTIABLE] = _replayed(run, record, Figures(*figures))
@@ -315,7 +338,7 @@ def differentiate_run(
     def finite_difference(changed: Callable[[float], tuple[np.ndarray, Rules]]) -> np.ndarray:
         """The figures' derivatives by a factor, for which `changed` gives costs and rules."""
         down, up = (
-            run.figures(run.serve(each, under))[:_DIFFERENTIABLE]
+            run.figures(schedule(each, run.requests, under))[:_DIFFERENTIABLE]
             for each, under in map(changed, (1 - _NUDGE, 1 + _NUDGE))
         )
         with np.errstate(invalid="ignore"):

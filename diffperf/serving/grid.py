@@ -4,8 +4,10 @@ All of a server's costs are one vector: a cell for each size of each part of a s
 host times. A run's figures are piecewise linear in that vector.
 """
 
+import bisect
+import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -101,3 +103,32 @@ def spread(part: str, sizes: Sequence[np.ndarray], amounts: np.ndarray) -> np.nd
     cells = PLACES[part].start + np.concatenate([cell for cell, _ in corners])
     weights = np.array([weight for _, weight in corners])
     return np.array([np.bincount(cells, (row * weights).ravel(), CELLS) for row in amounts])
+
+
+def _between(knots: Sequence[float], size: float) -> tuple[int, float]:
+    """The knot below a size, and how far the size lies towards the next, as in `spread`."""
+    low = bisect.bisect_right(knots, size, 1, len(knots) - 1) - 1
+    share = (size - knots[low]) / (knots[low + 1] - knots[low])
+    return low, share if share > 0 else 0
+
+
+def curve(costs: np.ndarray, part: str) -> Callable[..., float]:
+    """A part's seconds at any size."""
+    axes, cells = AXES[part], costs[PLACES[part]].tolist()
+
+    def line(size: float) -> float:
+        low, share = _between(axes[0], size)
+        return cells[low] * (1 - share) + cells[low + 1] * share
+
+    if len(axes) == 1:
+        return functools.cache(line)
+    locate, stride = functools.cache(functools.partial(_between, axes[0])), len(axes[1])
+
+    def surface(first: float, second: float) -> float:
+        (row, down), (column, across) = locate(first), _between(axes[1], second)
+        at = row * stride + column
+        upper = cells[at] * (1 - across) + cells[at + 1] * across
+        lower = cells[at + stride] * (1 - across) + cells[at + stride + 1] * across
+        return upper * (1 - down) + lower * down
+
+    return surface

@@ -37,6 +37,8 @@ class ServeResult(StepResult):
     overloaded: Array
     unfit_request: Array
     """The number of the first request that cannot fit even alone, or 0."""
+    prefill_fits: Array
+    """Whether a replica of the prefill pool holds the weights and the longest prompt's cache."""
 
     @property
     def tpot(self) -> Array:
@@ -70,7 +72,7 @@ def result_fields(
 ) -> dict[str, Any]:
     """The fields of a `ServeResult`, from the server's costs and what `simulate_run` returned."""
     sizes, setting, costs, vector, usage = given
-    figures, lanes, clock = Figures(*vector), setting.lanes, hw.sm.clock
+    figures, lanes, clock = Figures(*vector), setting.rules.lanes, hw.sm.clock
     # The share of all GPUs that each cell's work takes, while it runs.
     cell_gpus = jnp.where(grid.OF_POOL, sizes.prefill_tp, sizes.tp * setting.rules.width)
     shares = cell_gpus * lanes / sizes.gpus
@@ -85,7 +87,8 @@ def result_fields(
     stalls = {cause: path[cause] + waiting * (cause == "launch") for cause in CAUSES}
     lanes_per_replica = lanes / sizes.dp
     peak = figures.peak_bytes * lanes_per_replica
-    cache = jnp.where(sizes.clients > 0, sizes.clients * sizes.full_bytes, peak)
+    prefix = setting.rules.slope * setting.load.prefix_tokens  # All clients share one copy.
+    cache = jnp.where(sizes.clients > 0, sizes.clients * (sizes.full_bytes - prefix) + prefix, peak)
     memory = setting.memory._replace(kv_cache=cache)
     needed = sum(memory)
     return {
@@ -121,4 +124,5 @@ def result_fields(
         "most_rate": figures.most_rate * lanes,
         "overloaded": figures.overloaded == 1,
         "unfit_request": figures.unfit,
+        "prefill_fits": setting.pool_fits > 0,
     }

@@ -4,12 +4,10 @@ It is plain Python on numbers. Decode steps between two events are taken togethe
 it takes goes with the requests and not with their tokens.
 """
 
-import bisect
 import collections
-import functools
 import heapq
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -33,10 +31,10 @@ class Requests(NamedTuple):
 
 
 class Rules(NamedTuple):
-    """One scheduler, which drives `width` data-parallel ranks in step."""
+    """`lanes` like schedulers, each of which drives `width` data-parallel ranks in step."""
 
     clients: int
-    """The clients of a closed loop; 0 if requests arrive by a clock."""
+    """The clients of a closed loop, over all lanes; 0 if requests arrive by a clock."""
     budget: float
     """Tokens in one step of one rank."""
     most_running: float
@@ -50,7 +48,7 @@ class Rules(NamedTuple):
     overlaps: bool
     """Whether each step is scheduled while the one before it runs."""
     room: float
-    """Bytes for the cache."""
+    """Bytes for one lane's cache."""
     base: float
     slope: float
     """A request takes `base` bytes, and `slope` for each token."""
@@ -60,7 +58,8 @@ class Rules(NamedTuple):
     gain: float = 1
     """Tokens that it gets from a step, on average."""
     pool: float = 0
-    """The prefill replicas that this scheduler has to itself; 0 if it prefills its own prompts."""
+    """The prefill replicas that the lanes share; 0 if each prefills its own prompts."""
+    lanes: int = 1
 
     def cache_bytes(self, tokens: Any) -> Any:
         """The size of the cache of a request with this many tokens."""
@@ -72,8 +71,10 @@ class Rules(NamedTuple):
 
 
 class Steps(NamedTuple):
-    """Runs of like steps, in order. Where the server is idle, only `seconds` is not 0."""
+    """Runs of like steps, lane by lane and in order."""
 
+    lane: np.ndarray
+    start: np.ndarray
     repeats: np.ndarray
     seconds: np.ndarray
     """The duration of each step of the run."""
@@ -107,67 +108,62 @@ class Record(NamedTuple):
     """When it got its first token."""
     last: np.ndarray
     """When it got its last."""
+    lane: np.ndarray
+    """Which scheduler served it."""
     steps: Steps
     chunks: np.ndarray
     """[chunk of a prompt, 4]: its row in `steps`, its tokens, the tokens before it, and the share
     of its attention's time that the step waits for."""
-    preemptions: float
+    preemptions: int
     short_of_room: bool
     """Whether any request had to wait or go back because the cache was full."""
 
 
-def _between(knots: Sequence[float], size: float) -> tuple[int, float]:
-    """The knot below a size, and how far the size lies towards the next, as in `grid.spread`."""
-    low = bisect.bisect_right(knots, size, 1, len(knots) - 1) - 1
-    share = (size - knots[low]) / (knots[low + 1] - knots[low])
-    return low, share if share > 0 else 0
-
-
-def _curve(costs: np.ndarray, part: str) -> Callable[..., float]:
-    """A part's seconds at any size."""
-    axes, cells = grid.AXES[part], costs[grid.PLACES[part]].tolist()
-
-    def line(size: float) -> float:
-        low, share = _between(axes[0], size)
-        return cells[low] * (1 - share) + cells[low + 1] * share
-
-    if len(axes) == 1:
-        return functools.cache(line)
-    locate, stride = functools.cache(functools.partial(_between, axes[0])), len(axes[1])
-
-    def surface(first: float, second: float) -> float:
-        (row, down), (column, across) = locate(first), _between(axes[1], second)
-        at = row * stride + column
-        upper = cells[at] * (1 - across) + cells[at + 1] * across
-        lower = cells[at + stride] * (1 - across) + cells[at + stride + 1] * across
-        return upper * (1 - down) + lower * down
-
-    return surface
-
-
-class _Server:
-    """The state of one run. A request, named by its index `i`, passes through `coming`, `waiting`,
-    `prefilling` and `decoding`."""
+class _Front:
+    """What the lanes of one run share: the list of requests, their times, and the prefill pool."""
 
     def __init__(self, costs: np.ndarray, requests: Requests, rules: Rules):
         self.rules, self.host = rules, grid.Host(*costs[grid.PLACES["host"]].tolist())
-        self.cost = {part: _curve(costs, part) for part in grid.AXES}
+        self.cost = {part: grid.curve(costs, part) for part in grid.AXES}
         self.inputs, self.outputs, self.cached = (x.tolist() for x in requests[:3])
         count = len(self.inputs)
-        self.sent, self.queued, self.first, self.last = ([math.nan] * count for _ in range(4))
+        self.sent, self.queued, self.first, self.last, self.lane = (
+            [math.nan] * count for _ in range(5)
+        )
         self.made = [0.0] * count
         """Output tokens. Those of a decoding request are as of the tick at which it started."""
-        self.now = 0.0
-        self.pool_free = self.tokeniser_free = 0.0
-        """When the prefill pool and the tokeniser can next take a prompt."""
+        self.unsent = collections.deque(range(count))
+        self.pool_free = 0.0
+        """When the prefill pool can next take a prompt."""
+
+    def through_pool(self, i: int, time: float) -> float:
+        """When the cache of a request that reaches the pool at `time` has reached its lane."""
+        work = self.cost["pool"](self.inputs[i] - self.cached[i])
+        start = max(time, self.pool_free)
+        self.pool_free = start + work / self.rules.pool
+        return start + work + self.host.transfer * self.rules.cache_bytes(self.inputs[i])
+
+
+class _Lane:
+    """One scheduler. A request, named by its index `i`, passes through `coming`, `waiting`,
+    `prefilling` and `decoding`."""
+
+    def __init__(self, front: _Front, number: int):
+        self.front, self.number = front, number
+        self.rules, self.host, self.cost = front.rules, front.host, front.cost
+        self.inputs, self.outputs, self.cached = front.inputs, front.outputs, front.cached
+        self.made = front.made
+        self.now = self.tokeniser_free = 0.0
         self.visible = 0.0
         """The scheduler has seen the requests that came until then."""
         self.used = self.context = 0.0
         """The cache's bytes, and the tokens of all decoding requests."""
         self.tick = 0
         """The number of steps that have decoded."""
-        self.preemptions = self.unfinished = self.next_to_send = 0
+        self.preemptions = self.unfinished = 0
         self.short_of_room = False
+        self.freed: collections.deque[float] = collections.deque()
+        """When each client that has yet to send its next request got its last answer."""
         self.coming: list[tuple[float, int]] = []
         """A heap of the requests that were sent, by when they reach the scheduler."""
         self.waiting: collections.deque[int] = collections.deque()
@@ -179,26 +175,18 @@ class _Server:
         """A heap of (last tick, request, first tick). A preempted request leaves a stale entry."""
         self.steps: list[tuple[float, ...]] = []
         self.chunks: list[tuple[float, ...]] = []
-        opening = np.zeros(rules.clients) if requests.arrivals is None else requests.arrivals
-        for time in opening.tolist():
-            self._send(time)
 
-    def _send(self, time: float) -> None:
-        """A client sends the next request."""
-        if (i := self.next_to_send) == len(self.inputs):
+    def send(self, time: float) -> None:
+        """A client sends the next request of the list to this lane."""
+        if not (front := self.front).unsent:
             return
-        self.next_to_send, self.unfinished, self.sent[i] = i + 1, self.unfinished + 1, time
+        i, self.unfinished = front.unsent.popleft(), self.unfinished + 1
+        front.sent[i], front.lane[i] = time, self.number
         # One thread tokenises the prompts in turn.
         self.tokeniser_free = max(time, self.tokeniser_free) + self.host.token * self.inputs[i]
         jitter = 2 * (0.5 + i * _GOLDEN) % 2
-        time = self.tokeniser_free + self.host.request * jitter
-        self.queued[i], rules = time, self.rules
-        if rules.pool:
-            work = self.cost["pool"](self.inputs[i] - self.cached[i])
-            start = max(time, self.pool_free)
-            self.pool_free = start + work / rules.pool
-            time = start + work + self.host.transfer * rules.cache_bytes(self.inputs[i])
-        heapq.heappush(self.coming, (time, i))
+        front.queued[i] = time = self.tokeniser_free + self.host.request * jitter
+        heapq.heappush(self.coming, (front.through_pool(i, time) if self.rules.pool else time, i))
 
     def _held(self, i: int, made: float) -> float:
         """The bytes of a request's own cache, once it has `made` output tokens."""
@@ -226,13 +214,13 @@ class _Server:
         return self.preemptions > before
 
     def _finish(self, i: int) -> None:
-        self.last[i], self.unfinished = self.now, self.unfinished - 1
-        self._send(self.now)
+        self.front.last[i], self.unfinished = self.now, self.unfinished - 1
+        self.freed.append(self.now)
 
     def _start_decoding(self, i: int) -> None:
         """Move on a request whose prompt is complete, and has given one token."""
         if not self.made[i]:
-            self.first[i] = self.now
+            self.front.first[i] = self.now
         self.made[i] += 1
         if (left := self.outputs[i] - self.made[i]) <= _OUTPUT_ROUNDING:
             self.used -= self._held(i, self.made[i])
@@ -307,14 +295,14 @@ class _Server:
 
     def _advance(self, count: int, step: tuple[float, ...], decodes: int) -> None:
         """Run `count` like steps, and finish the requests that end with them."""
-        seconds = step[0]
+        start, seconds = self.now, step[0]
         self.now += count * seconds
         self.visible = self.now - seconds * self.rules.overlaps
         if decodes:
             self.tick += count
             self.context += count * decodes * self.rules.gain
             self.used += count * self._growth()
-        self.steps.append((count, *step, self.used))
+        self.steps.append((self.number, start, count, *step, self.used))
         while self.endings and self.endings[0][0] <= self.tick:
             _, i, started = heapq.heappop(self.endings)
             if self.decoding.get(i) == started:
@@ -337,11 +325,10 @@ class _Server:
             step = self._step([], decodes, (count - 1) / 2 * rules.gain)
         self._advance(count, step, decodes)
 
-    def run(self) -> Record:
+    def run(self) -> Iterator[float]:
+        """Serve all that is sent here. Before a client sends again, it yields the time."""
         while self.unfinished:
             if not (self.waiting or self.prefilling or self.decoding):
-                if (idle := self.coming[0][0] - self.now) > 0:
-                    self.steps.append((1, idle, *[0] * (len(Steps._fields) - 2)))
                 self.now = self.visible = max(self.now, self.coming[0][0])
             while self.coming and self.coming[0][0] <= self.visible:
                 self.waiting.append(heapq.heappop(self.coming)[1])
@@ -355,14 +342,49 @@ class _Server:
                         self._start_decoding(i)
             elif self.decoding:
                 self._decode_until_an_event()
-        sent, queued, first, last = np.array([self.sent, self.queued, self.first, self.last])
-        steps = Steps(*np.array(self.steps, float).reshape(-1, len(Steps._fields)).T)
-        chunked = np.array(self.chunks, float).reshape(-1, 4)
-        return Record(
-            sent, queued, first, last, steps, chunked, self.preemptions, self.short_of_room
-        )
+            while self.freed and self.front.unsent:
+                yield self.freed[0]
+                self.send(self.freed.popleft())
+
+
+def _openings(requests: Requests, rules: Rules) -> Iterator[tuple[int, float]]:
+    """The lane and time of each request that is sent without waiting for an answer.
+
+    Clients take the lanes in turn. An arrival goes to the lane that has had the fewest tokens.
+    """
+    if requests.arrivals is None:
+        yield from ((client % rules.lanes, 0.0) for client in range(rules.clients))
+        return
+    loads = [(0.0, lane) for lane in range(rules.lanes)]
+    sizes = requests.inputs - requests.cached + requests.outputs
+    for time, tokens in zip(requests.arrivals.tolist(), sizes.tolist(), strict=True):
+        load, lane = loads[0]
+        heapq.heapreplace(loads, (load + tokens, lane))
+        yield lane, time
 
 
 def schedule(costs: np.ndarray, requests: Requests, rules: Rules) -> Record:
     """Run every request to its end. `costs` has the seconds of each of the grid's cells."""
-    return _Server(costs, requests, rules).run()
+    front = _Front(costs, requests, rules)
+    lanes = [_Lane(front, number) for number in range(rules.lanes)]
+    for number, time in _openings(requests, rules):
+        lanes[number].send(time)
+    # The merge resumes the lane with the earliest time, so that requests are sent in order.
+    collections.deque(heapq.merge(*(lane.run() for lane in lanes)), maxlen=0)
+    steps: list[tuple[float, ...]] = []
+    chunks = []
+    for lane in lanes:
+        chunks.append(np.reshape(lane.chunks, (-1, 4)) + np.array([len(steps), 0.0, 0, 0]))
+        steps += lane.steps
+    sent, queued, first, last = np.array([front.sent, front.queued, front.first, front.last])
+    return Record(
+        sent,
+        queued,
+        first,
+        last,
+        np.array(front.lane),
+        Steps(*np.array(steps, float).reshape(-1, len(Steps._fields)).T),
+        np.vstack(chunks),
+        sum(lane.preemptions for lane in lanes),
+        any(lane.short_of_room for lane in lanes),
+    )

@@ -73,7 +73,7 @@ class Server:
         figures = Figures(*vector.tolist())
         each_second = dict(zip(COLUMNS, (in_steps(usage, figures) @ costs).sum(0), strict=True))
         each_second["launch"] += max(1 - each_second["time"], 0)  # Waiting for the host.
-        tokens = figures.tokens_per_second * float(given.lanes)
+        tokens = figures.tokens_per_second * float(given.rules.lanes)
         return SteadyState(
             figures.ttft, figures.tpot, tokens, max(CAUSES, key=each_second.__getitem__)
         )
@@ -81,7 +81,14 @@ class Server:
 
 def require_fit(step: Step, hw: Hardware, result: Any) -> None:
     """Raise if the weights, or some request, can never fit."""
-    if traced(result.unfit_request) or not np.any(result.unfit_request):
+    if traced(result.unfit_request, result.prefill_fits):
+        return
+    if not np.any(result.unfit_request):
+        if not np.all(result.prefill_fits):
+            raise InputError(
+                f"a prefill replica can never fit: on {hw.name}, the longest prompt's cache has no "
+                "room beside its weights; raise prefill_tp, or use a narrower dtype or kv_dtype"
+            )
         return
     at = np.argmax(np.ravel(result.unfit_request) > 0)
     number, weights = (np.ravel(x)[at] for x in (result.unfit_request, result.memory["weights"]))

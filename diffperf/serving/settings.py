@@ -27,14 +27,12 @@ class Setting(NamedTuple):
 
     load: Load
     rules: Rules
-    lanes: Any
-    """The number of schedulers that have requests. A replica has one for each pipeline stage, and
-    replicas that share experts share their schedulers. Unless the requests are listed, the
-    schedulers are all alike, and one is simulated."""
+    """Its `lanes` are the schedulers that have requests. A replica has one for each batch in its
+    pipeline, and replicas that share experts share their schedulers."""
     memory: footprint.Memory
     """What the fullest GPU holds besides the cache."""
     pool_fits: Any
-    """Whether a replica of the prefill pool has room for a cache. It is true without a pool."""
+    """Whether a prefill replica has room for the longest prompt. It is true without a pool."""
 
 
 def pool_step(step: Step) -> Step:
@@ -52,6 +50,15 @@ def _request_bytes(step: Step) -> tuple[Any, Any]:
     )
     slope = xp.maximum((end - start) / step.output_tokens, _LEAST_TOKEN_BYTES)
     return xp.maximum(start - slope * step.context, 0), slope
+
+
+def _longest(step: Step) -> tuple[Any, Any]:
+    """The tokens of the longest prompt, and those of the longest request with its output."""
+    if step.trace:
+        inputs, outputs = step.trace.columns[:2]
+        return inputs.max() + 0 * step.tp, (inputs + outputs).max() + 0 * step.tp
+    most = 1 + step.traffic.length_spread
+    return step.context * most, (step.context + step.output_tokens) * most
 
 
 def _tokens_gained(draft_tokens: Any, acceptance: Any) -> Any:
@@ -77,14 +84,19 @@ def setting(given: tuple[Step, Any]) -> Setting:
     memory, room = room_on(step)
     base, slope = _request_bytes(step)
     width = step.rank().expert_replicas
-    schedulers = step.dp / width * step.pp
-    clients = xp.maximum(xp.ceil(traffic.concurrency / schedulers), 1)
-    lanes = xp.where(traffic.concurrency > 0, traffic.concurrency / clients, schedulers)
-    lanes_sharing_a_gpu = xp.minimum(step.pp, xp.ceil(lanes * width / step.dp))
+    prompt, longest = _longest(step)
+    # Each batch in a pipeline has its own part of the cache, which must hold any one request.
+    batches = xp.clip(
+        xp.floor(room / (base + slope * longest)), 1, xp.minimum(step.pp, most_running)
+    )
+    lanes = step.dp / width * batches
+    for most in (traffic.concurrency, traffic.requests):
+        lanes = xp.where(most > 0, xp.minimum(lanes, most), lanes)
+    lanes_sharing_a_gpu = xp.ceil(lanes * width / step.dp)
     rules = Rules(
-        clients=clients * (traffic.concurrency > 0),
+        clients=traffic.concurrency,
         budget=budget,
-        most_running=xp.ceil(most_running / step.pp),
+        most_running=xp.floor(most_running / lanes_sharing_a_gpu),
         mixes=usual.mixes,
         chunks=usual.chunks,
         reserves=usual.reserves,
@@ -95,22 +107,26 @@ def setting(given: tuple[Step, Any]) -> Setting:
         width=width,
         queries=1 + traffic.draft_tokens,
         gain=_tokens_gained(traffic.draft_tokens, traffic.acceptance),
-        pool=traffic.prefill_replicas / lanes,
+        pool=traffic.prefill_replicas,
+        lanes=lanes,
     )
     load = Load(
         input_tokens=step.context,
         output_tokens=step.output_tokens,
         length_spread=traffic.length_spread,
         prefix_tokens=traffic.prefix_tokens,
-        rate=traffic.rate / lanes,
-        requests=xp.ceil(traffic.requests / lanes),
+        rate=traffic.rate,
+        requests=traffic.requests,
         ttft_limit=traffic.ttft_limit,
         tpot_limit=traffic.tpot_limit,
-        lanes=lanes,
     )
-    pool_fits = room_on(pool_step(step))[1] > 0 if step.disaggregated else True
+    pool_fits: Any = True
+    if step.disaggregated:
+        replica = pool_step(step)
+        needed = footprint.state_bytes(replica, replica.rank(), prompt).max()
+        pool_fits = (traffic.prefill_replicas == 0) | (needed <= room_on(replica)[1])
     # Every leaf becomes a float array of the step's shape.
-    return jax.tree.map(lambda x: x + 0 * step.tp, Setting(load, rules, lanes, memory, pool_fits))
+    return jax.tree.map(lambda x: x + 0 * step.tp, Setting(load, rules, memory, pool_fits))
 
 
 def on_host(load: Load, rules: Rules, trace: Trace | None) -> tuple[Load, Rules, Requests | None]:
