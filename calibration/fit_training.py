@@ -31,6 +31,9 @@ _SOURCES = {
 """Each key is a flag, and the function of `training_runs` that reads its file."""
 _FOLDS = 7
 _STEPS = 80
+_HELD = ("runtime.torchtitan_handoff",)
+"""Only one model's runs pipeline with torchtitan, so no held-out run can check this value. Left
+free, it takes up that model's other errors, at fifty times its prior."""
 
 
 class Runs(NamedTuple):
@@ -111,7 +114,7 @@ def main() -> None:
             for runs, own in zip(every, folds, strict=True)
             if np.any(own != fold)
         ]
-        return whole_runs.solve(targets, _STEPS)
+        return whole_runs.solve(targets, _STEPS, _HELD)
 
     unseen = [np.zeros(len(runs.table)) for runs in every]
     for fold in range(_FOLDS):

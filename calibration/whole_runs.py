@@ -1,7 +1,7 @@
 """What the fits of whole runs share: solving for a framework's values, and shipping them."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
 
@@ -22,9 +22,10 @@ from diffperf.units import format_quantity
 _SHIPPED = FITS / "runtime.json"
 
 
-def solve(targets: Sequence[Target], steps: int) -> np.ndarray:
-    """The `runtime` values that these runs move, from their priors. The rest are NaN."""
-    free = tuple(path for path in moving(targets) if path.startswith("runtime."))
+def solve(targets: Sequence[Target], steps: int, held: Container[str] = ()) -> np.ndarray:
+    """The `runtime` values that these runs move, from their priors. The rest are NaN, as are those
+    that are `held` at their priors."""
+    free = tuple(x for x in moving(targets) if x.startswith("runtime.") and x not in held)
     return Problem(targets, load_hardware("h100", fitted=False), free).solve(steps, 0)
 
 
