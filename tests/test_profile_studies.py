@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import diffperf as dp
+from diffperf.design.mix import Mix
 from diffperf.design.study import load_study
 
 COUNTERS = {"blocks": 4096, "threads": 256, "instructions": 2e8, "dram_bytes": 2e8, "l2_bytes": 8e8}
@@ -129,3 +130,18 @@ def test_rows_of_another_gpu_draw_a_warning(study):
 def test_mistakes_are_named(cli, study, tmp_path, workload, axis, cause):
     path = study(workload, f"[sweep.axes]\nsm.count = [64]\n{axis}")
     assert cli("sweep", path, "--out", tmp_path / "rows.parquet").refused(cause)
+
+
+def test_a_profile_in_a_program_is_anchored_too(h100):
+    mix = Mix.of(dp.Program([dp.Op(dp.Profile(**COUNTERS))])).anchored(h100)
+    assert mix.run(h100.replace({"l2.capacity": 2**22})).time > 1.03 * mix.run(h100).time
+
+
+def test_the_commands_agree_on_a_profile(cli):
+    smaller = "--set", "l2.capacity=2MiB", "--json"
+    gain = cli("kernel", *WORDS, *smaller).json["speedup"]["ratio"]
+    assert gain < 0.95
+    compared = cli("compare", "h100", "h100", *WORDS, *smaller).json["simulated"]
+    assert compared["speedup"] == pytest.approx(gain, rel=1e-3)
+    timed = cli("kernel", *WORDS, "time=300us", "--json").json
+    assert 290e-6 < timed["low_s"] < timed["high_s"] < 310e-6

@@ -115,3 +115,18 @@ def test_a_row_without_a_time_cannot_be_carried(cli, table):
 def test_an_absurd_counter_is_named(counter):
     with pytest.raises(dp.InputError, match=next(iter(counter))):
         dp.Profile(**STREAM | counter)
+
+
+def test_a_kernel_that_beats_the_model_stays_within_the_power_limit(h100, a100):
+    work = dp.Profile(1024, 256, 3e9, 2e8, tensor_flops=1.37e11, clock="sustained")
+    fast = work.measured_on("a100", dp.simulate(a100, work).time / 2)
+    assert dp.simulate(h100.replace({"power.tdp": 300}), fast).power <= 300.1
+
+
+def test_a_locked_clock_widens_a_carried_interval_and_keeps_the_power_limit(a100):
+    row = {"op": "gemm", "m": 4096, "n": 4096, "k": 4096, "dtype": "bf16", "clock": "sustained"}
+    rows = [row | {"time_us": 680, "power_w": 290, "sm_clock_mhz": x} for x in (None, 1095)]
+    carried = dp.predict(rows, a100, measured_on=a100)
+    free, locked = np.log(carried.high / carried.time)
+    assert locked > 2 * free
+    assert 290 < carried.power[1] <= 1.001 * a100.power.tdp

@@ -278,3 +278,11 @@ def test_sweeps_at_once_that_are_killed_and_rerun_give_every_row_once(tmp_path):
     line = killed_sweeps.one_try(tmp_path / "study.toml", expected, writers=2, seed=0)
     assert pq.read_table(tmp_path / "0.parquet")["row"].to_pylist() == list(range(reference.rows))
     assert line[2] > 0, "no sweep was killed"
+
+
+def test_an_axis_or_a_setting_may_add_a_precision(h100, cli, tmp_path):
+    work, axes = dp.Gemm(4096, 4096, 4096, "fp4"), {"sm.fp4_ratio": [2, 4]}
+    slow, fast = dp.sweep(h100, work, axes, tmp_path / "rows.parquet").read()["time_s"].to_pylist()
+    run = cli("kernel", "gemm", "m=4096", "n=4096", "k=4096", "dtype=fp4", "--set=sm.fp4_ratio=4")
+    assert (run.status, "no speedup" in run.err) == (0, True)
+    assert fast < slow < np.inf

@@ -85,7 +85,7 @@ def command(
         note_fit(comparison.candidate)
         if "dtype" in specs.arguments_of(arguments):
             arguments.setdefault("dtype", comparison.dtype)
-        work = specs.build_workload(arguments)
+        work = specs.build_workload(arguments, hardware=comparison.baseline)
         run = jax.device_get(comparison.simulate(work))
         document["simulated"], more = _simulated(run, device_hours)
         rows, explanation = rows + more, document["simulated"]["explanation"]

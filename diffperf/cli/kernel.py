@@ -11,6 +11,7 @@ from diffperf.cli.common import (
     JsonFlag,
     SetOption,
     apply_settings,
+    note,
     open_hardware,
     print_json,
     print_table,
@@ -64,11 +65,14 @@ def command(
     from diffperf.simulation import simulate
 
     check_plot_and_outputs(plot, trace)
-    name, work, baseline = _open(words, hardware)
+    name, work, baseline, timed_on = _open(words, hardware)
     gpu = apply_settings(baseline, settings)
     result = jax.device_get(simulate(gpu, work))
     require_finite(result.time, gpu)
     low, high, outside = trust_in(gpu, work)
+    if timed_on:  # A measured time is as sure as the ratio that carries it.
+        carried = speedup(timed_on, gpu, work)
+        low, high = np.log([carried.low, carried.high]) - np.log(carried.ratio)
     instant = not result.time  # A collective on one GPU has nothing to send.
     answer: dict[str, Any] = {
         "time_s": result.time,
@@ -90,8 +94,11 @@ def command(
     if plot:
         save_figure(plot_engines(work, gpu), plot)  # type: ignore[arg-type]
     if settings:
-        gain = Speedup(*np.ones(3)) if instant else speedup(baseline, gpu, work)
-        answer["speedup"] = gain._asdict()
+        try:
+            gain = Speedup(*np.ones(3)) if instant else speedup(baseline, gpu, work)
+            answer["speedup"] = gain._asdict()
+        except InputError as error:
+            note(f"note: there is no speedup to give, since without the changes {error}")
     if as_json:
         print_json(answer)
     elif instant:
@@ -100,9 +107,14 @@ def command(
         _print(answer, name, gpu.name)
 
 
-def _open(words: list[str], hardware: str | None) -> tuple[str, "Workload", "Hardware"]:
-    """The name of the work, the work, and the GPU before any --set."""
+def _open(
+    words: list[str], hardware: str | None
+) -> tuple[str, "Workload", "Hardware", "Hardware | None"]:
+    """The name of the work, the work, the GPU before any --set, and the GPU on which the command
+    line says that it was timed, if any."""
     from diffperf.design.specs import build_workload, parse_words
+    from diffperf.hardware.files import load_hardware
+    from diffperf.kernels.profile import Profile
     from diffperf.measurements.table import OPS
 
     if not names_study(words):
@@ -112,12 +124,14 @@ def _open(words: list[str], hardware: str | None) -> tuple[str, "Workload", "Har
         gpu = open_hardware(hardware or "h100", None)
         work = build_workload(arguments, hardware=gpu)
         _require_one(str(arguments.get("profile", words[0])), work)
-        return arguments["op"].lower(), work, gpu
+        timed = isinstance(work, Profile) and work.scale != 1
+        timed_on = load_hardware(arguments.get("measured_on", gpu)) if timed else None
+        return arguments["op"].lower(), work, gpu, timed_on
     use_compilation_cache()
     study = open_study(Path(words[0]), hardware, None)
     mix = study.mix()
     _require_one(words[0], *mix.workloads)
-    return mix.names[0], mix.workloads[0], study.hardware
+    return mix.names[0], mix.workloads[0], study.hardware, None
 
 
 def _require_one(source: str, work: "Workload", *others: "Workload") -> None:

@@ -65,6 +65,8 @@ def command(
             f"note: {outside:,} of {len(rows):,} rows lie outside what was calibrated{wider}; "
             "the `outside` column says how"
         )
+    if settings and source is None and "kernel" in given.families():
+        note("note: a profiled kernel's traffic follows the caches' sizes only with --measured-on")
     if out:
         write_table(rows, out)
         note(f"Wrote {len(rows):,} rows to {out}")

@@ -17,6 +17,7 @@ from diffperf.hardware.model import Hardware
 from diffperf.kernels.profile import Profile
 from diffperf.measurements.readers import read_table
 from diffperf.measurements.table import OPS, Table
+from diffperf.program import Program
 from diffperf.workload import Workload, traced
 
 SELECTORS = {
@@ -28,10 +29,13 @@ SELECTORS = {
 
 
 def anchored(work: Workload, hardware: Hardware) -> Workload:
-    """A profile that does not know its GPU, as one taken on `hardware`. Other work is unchanged.
+    """A profile that does not know its GPU, as one taken on `hardware`, also within a program.
 
     With no measurement to describe, its locked clocks stay conditions of the run.
     """
+    if isinstance(work, Program):
+        tables = tuple(anchored(table, hardware) for table in work.tables)
+        return eqx.tree_at(lambda x: x.tables, work, tables)
     if not isinstance(work, Profile):
         return work
     known = work.profiled_l2 > 0

@@ -102,7 +102,9 @@ class Runner:
         count = combinations(axes) if plan.method == "grid" else plan.rows
         rows = dataclasses.replace(plan, axes=axes, rows=min(count, _CHECKED_ROWS))
         mix = self._mix(next(rows.chunks(0, rows.rows)) if axes else {})
-        mix.require(self._base)
+        # An axis may give the rows a precision that the starting GPU lacks.
+        added = {x: 1.0 for x in plan.axes if x.startswith("sm.") and x.endswith("_ratio")}
+        mix.require(self._base.replace(added))
         return mix
 
     def tables(self, plan: Plan, first: int) -> Iterator[pa.Table]:

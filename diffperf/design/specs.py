@@ -163,7 +163,7 @@ def with_measurement(
     if "measured_on" in table:
         hardware = load_hardware(path("measured_on"))
     elif hardware is None:
-        raise InputError(f"a kernel with a {min(stated)} needs its GPU; add measured_on=...")
+        raise InputError("a profile or a measured time needs its GPU; add measured_on=...")
     ready = {key: x for key, x in table.items() if key not in (*_MEASUREMENT, *_LOCKS)}
     ready |= {"op": "kernel", "measured_on": hardware}
     if "profile" in table:

@@ -91,6 +91,18 @@ def _with_first_tokens(table: Table, first: Outcome, second: Outcome, carried: O
     return carried._replace(ttft=ttft, tokens_per_second=second.tokens_per_second * faster)
 
 
+def _library_width(table: Table, source: Hardware, target: Hardware, family: str) -> np.ndarray:
+    """Each row's half-width, by how far `target` is from `source` at the row's locked clocks."""
+    locks = np.nan_to_num([table.numbers(x) * 1e6 for x in ("sm_clock_mhz", "memory_mhz")])
+    distinct, which = np.unique(locks, axis=1, return_inverse=True)
+    errors = []
+    for core, memory in distinct.T:
+        bandwidth = source.dram.bandwidth * (memory / source.dram.clock if memory else 1)
+        locked = source.replace({"sm.clock": core or source.sm.clock, "dram.bandwidth": bandwidth})
+        errors.append(domain.ratio_error(locked, target, family))
+    return np.hypot(domain.REPEATABILITY, errors)[which]
+
+
 def carry(table: Table, source: Hardware, target: Hardware) -> tuple[Outcome, np.ndarray]:
     """The rows as measured on `source`, moved to `target`, with the 90% half-width of log time.
 
@@ -110,7 +122,10 @@ def carry(table: Table, source: Hardware, target: Hardware) -> tuple[Outcome, np
             f"row {unrun[0] + 1} cannot run on {source.name}, so it was not measured there; check "
             "the GPU's name, and the row's precision and block size"
         )
-    watts = table.numbers("power_w") * second.power / first.power
+    measured_watts, tdps = table.numbers("power_w"), (source.power.tdp, target.power.tdp)
+    # Only a short burst exceeds the limit, and then the measurement or the model shows by how much.
+    most = np.maximum(second.power, float(tdps[1]) * np.maximum(measured_watts / float(tdps[0]), 1))
+    watts = np.minimum(measured_watts * second.power / first.power, most)
     carried = second._replace(
         time=table.time * second.time / first.time,
         power=np.where(np.isnan(watts), second.power, watts),
@@ -120,5 +135,5 @@ def carry(table: Table, source: Hardware, target: Hardware) -> tuple[Outcome, np
     width = domain.carry_error(shift(first, second))
     for family, rows in table.families().items():
         if family != "kernel":  # A library may run other code on another GPU.
-            width[rows] = np.hypot(domain.REPEATABILITY, domain.ratio_error(source, target, family))
+            width[rows] = _library_width(table.take(rows), source, target, family)
     return carried, width

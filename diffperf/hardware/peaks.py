@@ -59,7 +59,9 @@ def read_peaks(stated: dict[str, Any], values: Values) -> Values:
             peak = apply_change(value, _inherited_peak(values, dtype), "FLOP/s", key)
         else:
             peak = parse_quantity(value, "FLOP/s", key)
-        if peak < _SMALLEST_PEAK and (peak != 0 or dtype in _ALWAYS_PRESENT):
+        if peak == 0 and dtype in _ALWAYS_PRESENT:
+            raise InputError(f"{key} cannot be 0, as every GPU has {dtype}; give its rate")
+        if peak < _SMALLEST_PEAK and peak != 0:
             raise InputError(
                 f"{key} is {format_quantity(peak, 'FLOP/s')}; give its unit, as in '989 TFLOP/s'"
             )

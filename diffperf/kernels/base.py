@@ -216,8 +216,10 @@ def _result(work: Kernel, top: Hardware, smooth: bool) -> Result:
     pace = cost.pace._replace(fixed=cost.pace.fixed + timer)
     slowdown, cycles, energy = power.throttle(hw, cost.activity, pace, work.sustained)
     time = cycles / clock * run.scale
-    # A kernel that is slower than the model does no more work; it only idles for longer.
-    energy += power.idle_power(hw) * (time - cycles / clock)
+    # A kernel that is slower than the model does no more work; it only idles for longer. One that
+    # is faster draws the model's power, which is what the limit allows.
+    idling = power.idle_power(hw) * cycles / clock * larger(run.scale - 1, 0)
+    energy = energy * smaller(run.scale, 1) + idling
     possible = sm.precision(hw, run.main.dtype_code).present & sm.fits(hw, run.main)
     stalls = cost.stalls | {
         "launch": cost.stalls["launch"] + timer,

@@ -9,6 +9,8 @@ from jax.typing import ArrayLike
 
 from diffperf.arrays import xp
 from diffperf.dtypes import DTYPES
+from diffperf.files import PathLike
+from diffperf.hardware.files import load_hardware
 from diffperf.hardware.model import Hardware
 from diffperf.kernels.base import CONDITIONS, Columns, Demand, Kernel, Run
 from diffperf.sim import engine, memory, relax, sm
@@ -173,7 +175,9 @@ class Profile(Kernel):
     def flops(self) -> Array:
         return self.fp16_flops + self.fp32_flops + self.fp64_flops + self.tensor_flops
 
-    def measured_on(self, hardware: Hardware, time: ArrayLike | None = None) -> "Profile":
+    def measured_on(
+        self, hardware: Hardware | PathLike, time: ArrayLike | None = None
+    ) -> "Profile":
         """This profile as one that was taken on `hardware`, ready for other GPUs.
 
         With its measured `time` in seconds, it takes just that time there, and other GPUs change
@@ -181,7 +185,7 @@ class Profile(Kernel):
         """
         from diffperf.simulation import simulate
 
-        zero = 0 * self.scale
+        hardware, zero = load_hardware(hardware), 0 * self.scale
         caches = (
             zero + _l1(hardware, self, _resident(hardware, self, False)),
             zero + hardware.l2.capacity,

@@ -69,6 +69,10 @@ class Inside:
     def caption(self) -> str:
         """How the slots' time compares with the kernel's."""
         share = (self.start + self.stepped) / (float(self.result.time) * self.clock)
+        if share > 1 / _NEARLY_ALL:
+            return (
+                f"The slots are drawn as modelled. The kernel takes {1 / share:.0%} of their time."
+            )
         if share > _NEARLY_ALL:
             return "The slots account for the kernel's time."
         used = {name: self.result.counters[f"{key}_utilisation"] for key, name in _SHARED.items()}
