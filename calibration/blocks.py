@@ -5,7 +5,6 @@
 It writes calibration/reports/blocks.md.
 """
 
-import io
 import itertools
 import zipfile
 from collections.abc import Iterator
@@ -14,11 +13,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.parquet as pq
 
 import diffperf as dp
 from calibration.reporting import markdown, percent, write_report
-from calibration.wheel import open_wheel
+from calibration.wheel import open_wheel, raw_rows
 from diffperf.models.parts import Batch, Sequences
 
 _HIDDEN, _HEADS, _QUERY_RANK = 7168, 128, 1536
@@ -40,8 +38,7 @@ _LONG = {"decode": 0.5e-3, "prefill": 5e-3}
 
 
 def _read(wheel: zipfile.ZipFile, file: str) -> pa.Table:
-    name = f"aiconfigurator_core/systems/data/h100_sxm/{file}_module_perf.parquet"
-    rows = pq.read_table(io.BytesIO(wheel.read(name)))
+    rows = raw_rows(wheel, "h100_sxm", f"{file}_module")
     return rows.filter(pc.starts_with(rows["model"].cast(pa.string()), "deepseek-ai/"))
 
 

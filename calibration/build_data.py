@@ -7,7 +7,6 @@ calibration/reports/data.md.
 """
 
 import argparse
-import io
 import zipfile
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -18,7 +17,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from calibration.reporting import markdown, write_report
-from calibration.wheel import REQUIREMENT, open_wheel
+from calibration.wheel import REQUIREMENT, open_wheel, raw_rows
 from diffperf.files import atomic_path
 from diffperf.hardware.files import load_hardware
 from diffperf.measurements import bundled
@@ -100,8 +99,7 @@ SOURCES = {
 
 
 def read(wheel: zipfile.ZipFile, folder: str, file: str) -> Table:
-    name = f"aiconfigurator_core/systems/data/{folder}/{file}_perf.parquet"
-    return convert(pq.read_table(io.BytesIO(wheel.read(name))))
+    return convert(raw_rows(wheel, folder, file))
 
 
 def _in_formats(arrow: pa.Table, source: Source) -> pa.Table:

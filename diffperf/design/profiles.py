@@ -31,7 +31,8 @@ SELECTORS = {
 def anchored(work: Workload, hardware: Hardware) -> Workload:
     """A profile that does not know its GPU, as one taken on `hardware`, also within a program.
 
-    With no measurement to describe, its locked clocks stay conditions of the run.
+    With no measurement to describe, its locked clocks stay conditions of the run. Other work is
+    unchanged.
     """
     if isinstance(work, Program):
         tables = tuple(anchored(table, hardware) for table in work.tables)

@@ -8,7 +8,7 @@ from diffperf.errors import InputError
 from diffperf.fit import domain
 from diffperf.fit.rows import simulate_rows
 from diffperf.hardware.model import Hardware
-from diffperf.kernels.base import Kernel
+from diffperf.kernels.base import Kernel, at_clocks
 from diffperf.kernels.profile import Profile
 from diffperf.measurements.physics import check_physics
 from diffperf.measurements.sources import check_one_gpu
@@ -93,13 +93,9 @@ def _with_first_tokens(table: Table, first: Outcome, second: Outcome, carried: O
 
 def _library_width(table: Table, source: Hardware, target: Hardware, family: str) -> np.ndarray:
     """Each row's half-width, by how far `target` is from `source` at the row's locked clocks."""
-    locks = np.nan_to_num([table.numbers(x) * 1e6 for x in ("sm_clock_mhz", "memory_mhz")])
+    locks = np.nan_to_num([table.numbers(x) for x in ("sm_clock_mhz", "memory_mhz")])
     distinct, which = np.unique(locks, axis=1, return_inverse=True)
-    errors = []
-    for core, memory in distinct.T:
-        bandwidth = source.dram.bandwidth * (memory / source.dram.clock if memory else 1)
-        locked = source.replace({"sm.clock": core or source.sm.clock, "dram.bandwidth": bandwidth})
-        errors.append(domain.ratio_error(locked, target, family))
+    errors = [domain.ratio_error(at_clocks(source, *mhz), target, family) for mhz in distinct.T]
     return np.hypot(domain.REPEATABILITY, errors)[which]
 
 

@@ -189,8 +189,13 @@ def widens(hw: Hardware, weights_code: Any, dtype_code: Any) -> Any:
 
 def at_its_clock(work: Kernel, hw: Hardware) -> Hardware:
     """The GPU at the kernel's locked clocks, if it has any."""
-    clock = jnp.where(work.sm_clock_mhz > 0, work.sm_clock_mhz * _MHZ, hw.sm.clock)
-    memory = jnp.where(work.memory_mhz > 0, work.memory_mhz * _MHZ / hw.dram.clock, 1)
+    return at_clocks(hw, work.sm_clock_mhz, work.memory_mhz)
+
+
+def at_clocks(hw: Hardware, sm_clock_mhz: Any, memory_mhz: Any) -> Hardware:
+    """The GPU with its core and memory clocks locked. A clock of 0 stays the GPU's own."""
+    clock = jnp.where(sm_clock_mhz > 0, sm_clock_mhz * _MHZ, hw.sm.clock)
+    memory = jnp.where(memory_mhz > 0, memory_mhz * _MHZ / hw.dram.clock, 1)
     latency = hw.dram.latency * (1 + _CLOCKED_LATENCY * (1 / memory - 1))
     return eqx.tree_at(
         lambda each: (each.sm.clock, each.dram.bandwidth, each.dram.latency),

@@ -15,7 +15,7 @@ from diffperf.serving.callback import run_server
 from diffperf.serving.costs import cost_vector, scale_of, tables_of
 from diffperf.serving.figures import Figures, in_steps, simulate_run
 from diffperf.serving.result import ServeResult, result_fields, sizes_of
-from diffperf.serving.settings import on_host, setting
+from diffperf.serving.settings import longest_tokens, on_host, setting
 from diffperf.serving.tables import COLUMNS
 from diffperf.sim.result import CAUSES
 from diffperf.sim.stages import prepare, run_stage
@@ -55,9 +55,8 @@ class Server:
 
     def __init__(self, step: Step, hw: Hardware):
         self._step, self._hw = step, hw
-        load, rules, *_, pool_fits = setting((step, np.asarray(hw.dram.capacity)))
-        longest = (load.input_tokens + load.output_tokens) * (1 + load.length_spread)
-        self.fits = bool(pool_fits and rules.has_room_for(longest))
+        given, (_, longest) = setting((step, np.asarray(hw.dram.capacity))), longest_tokens(step)
+        self.fits = bool(given.pool_fits and given.rules.has_room_for(longest))
 
     @functools.cached_property
     def _priced(self) -> tuple[np.ndarray, ...]:

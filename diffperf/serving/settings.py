@@ -52,7 +52,7 @@ def _request_bytes(step: Step) -> tuple[Any, Any]:
     return xp.maximum(start - slope * step.context, 0), slope
 
 
-def _longest(step: Step) -> tuple[Any, Any]:
+def longest_tokens(step: Step) -> tuple[Any, Any]:
     """The tokens of the longest prompt, and those of the longest request with its output."""
     if step.trace:
         inputs, outputs = step.trace.columns[:2]
@@ -84,7 +84,7 @@ def setting(given: tuple[Step, Any]) -> Setting:
     memory, room = room_on(step)
     base, slope = _request_bytes(step)
     width = step.rank().expert_replicas
-    prompt, longest = _longest(step)
+    prompt, longest = longest_tokens(step)
     # Each batch in a pipeline has its own part of the cache, which must hold any one request.
     batches = xp.clip(
         xp.floor(room / (base + slope * longest)), 1, xp.minimum(step.pp, most_running)
